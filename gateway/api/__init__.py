@@ -1,0 +1,1 @@
+"""OpenAI's wire format, and the other HTTP routes."""

@@ -1,0 +1,143 @@
+"""What every backend behind a URL shares: one connection pool, event streams, and error translation."""
+
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, ClassVar, TypeVar
+
+import aiohttp
+import httpx
+import msgspec
+from httpx_aiohttp import AiohttpTransport
+from yarl import URL
+
+from gateway.backends.base import (
+    Backend,
+    BackendContext,
+    BackendError,
+    BusyError,
+    RejectedError,
+    UnreachableError,
+)
+
+T = TypeVar("T")
+_CONNECT_SECONDS = 5
+_PROBE_SECONDS = 10
+_MAX_EVENT_BYTES = 16 * 2**20
+
+
+class RemoteBackend(Backend):
+    """Probes go through httpx. Generations use the aiohttp session under it, at half the CPU."""
+
+    health_path: ClassVar[str] = "/health"
+
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        self._root = (context.config.url or "").rstrip("/")
+        self._headers = {"content-type": "application/json"}
+        if context.config.api_key:
+            self._headers["authorization"] = f"Bearer {context.config.api_key}"
+        self._session = aiohttp.ClientSession(
+            # Admission bounds the connections. uvicorn, under vLLM, closes idle ones after 5 s.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            skip_auto_headers=("accept-encoding",),
+            read_bufsize=2**14,
+        )
+        # The session has its own TLS settings; `verify` would load a second copy of the certificates.
+        transport = AiohttpTransport(client=self._session, verify=False)
+        self._client = httpx.AsyncClient(
+            transport=transport, headers=self._headers, timeout=_PROBE_SECONDS, trust_env=False
+        )
+        self._urls: dict[str, URL] = {}
+
+    async def check_health(self) -> None:
+        await self._request("GET", self.health_path, None)
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def ask(self, path: str, shape: type[T], body: object = None) -> T:
+        content = await self._request("GET" if body is None else "POST", path, body)
+        try:
+            return msgspec.json.decode(content, type=shape)
+        except msgspec.MsgspecError as error:
+            kind = self.context.config.type
+            raise BackendError(f"{path} did not answer as {kind} does; check `type` and `url`", error) from None
+
+    async def _request(self, method: str, path: str, body: object) -> bytes:
+        try:
+            response = await self._client.request(
+                method,
+                self._root + path,
+                content=None if body is None else msgspec.json.encode(body),
+                headers={"accept-encoding": "identity"},
+            )
+        except (httpx.HTTPError, aiohttp.ClientError) as error:
+            raise UnreachableError("no answer", str(error) or type(error).__name__) from None
+        if response.status_code != 200:
+            raise error_for(response.status_code, path, response.content)
+        return response.content
+
+    def post(self, path: str, body: object, traceparent: str | None) -> "Call":
+        if path not in self._urls:
+            self._urls[path] = URL(self._root + path)
+        headers = self._headers | {"traceparent": traceparent} if traceparent else self._headers
+        return Call(self._session, self._urls[path], msgspec.json.encode(body), headers)
+
+
+class Call:
+    """One generation's request. Leaving before its end closes the connection, which aborts it."""
+
+    __slots__ = ("_partial", "_request", "_response")
+
+    def __init__(self, session: aiohttp.ClientSession, url: URL, body: bytes, headers: dict[str, str]) -> None:
+        self._request: Any = session.post(url, data=body, headers=headers, allow_redirects=False)
+        self._partial = b""
+
+    async def __aenter__(self) -> "Call":
+        try:
+            self._response: aiohttp.ClientResponse = await self._request
+            self._request = None
+            if self._response.status != 200:
+                raise error_for(self._response.status, self._response.url.path, await self._response.read())
+        except (aiohttp.ClientError, OSError) as error:
+            raise UnreachableError("no answer", type(error).__name__) from None
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._response.release()
+        if isinstance(error, aiohttp.ClientError | OSError):
+            raise UnreachableError("the connection broke", type(error).__name__) from None
+        if isinstance(error, msgspec.MsgspecError):
+            raise BackendError("the reply is malformed", error) from None
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._response.headers
+
+    async def read(self) -> bytes:
+        return await self._response.read()
+
+    async def events(self) -> list[bytes]:
+        """The data of all server-sent events that have arrived, which may be none."""
+        received = await self._response.content.readany()
+        if not received:
+            raise BackendError("the stream ended before its last event")
+        *lines, self._partial = (self._partial + received).split(b"\n")
+        if len(self._partial) > _MAX_EVENT_BYTES:
+            raise BackendError("an event of the stream has no end")
+        return [line[5:] for line in lines if line.startswith(b"data:")]
+
+
+def error_for(status: int, path: str, body: bytes) -> BackendError:
+    summary, detail = f"HTTP {status} from {path}", body[:500].decode(errors="replace")
+    if status in (401, 403):
+        return BackendError(f"{summary}; check the backend's `api_key`")
+    if status in (404, 405):
+        return BackendError(f"{summary}; check `type`, and that `url` is the server's root, without /v1")
+    if status in (400, 413, 422):
+        return RejectedError(summary, detail)
+    return (BusyError if status == 429 else BackendError)(summary, detail)

@@ -1,0 +1,214 @@
+"""Hugging Face's Text Generation Inference. It takes text, and adds the tokenizer's BOS by itself."""
+
+import math
+import struct
+from collections.abc import AsyncGenerator
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gateway.backends.base import (
+    BackendError,
+    BusyError,
+    Delta,
+    EngineInfo,
+    Generation,
+    Logprobs,
+    Refusal,
+    RejectedError,
+    Sampling,
+    Schema,
+)
+from gateway.backends.grammar import ignored_keyword, subschemas
+from gateway.backends.remote import RemoteBackend
+
+_ROUND = 1024  # TGI generates in rounds of this many tokens, and its grammar starts again in each
+_MAX_TOP_TOKENS = 5  # TGI's default, which /info does not report
+_IGNORED_KEYWORDS = (
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "patternProperties",
+    "minProperties",
+    "maxProperties",
+    "allOf",
+)
+
+
+class _Info(Struct):
+    max_total_tokens: int
+    max_stop_sequences: int = 4
+    max_concurrent_requests: int | None = None
+    max_input_tokens: int | None = None
+    max_input_length: int | None = None  # its name before 2.1
+
+
+class _Token(Struct, gc=False):
+    id: int
+    logprob: float | None = None
+
+
+class _Details(Struct):
+    finish_reason: str
+    input_length: int | None = None
+    prefill: list[_Token] | None = None
+    tokens: list[_Token] | None = None
+    top_tokens: list[list[_Token]] | None = None
+
+
+class _Reply(Struct):
+    details: _Details
+
+
+class _Event(Struct, gc=False):
+    token: _Token | None = None
+    top_tokens: list[_Token] | None = None
+    details: _Details | None = None
+    error: str | None = None
+    error_type: str | None = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_reply = msgspec.json.Decoder(_Reply).decode
+
+
+class TgiBackend(RemoteBackend):
+    takes_text = True
+    default_concurrency = 128
+    # TGI has a frequency_penalty, but it counts the prompt and divides by the length: not OpenAI's.
+    cannot_honour = ("presence_penalty", "frequency_penalty", "logit_bias", "min_p")
+    _max_stops = 4
+
+    async def start(self) -> EngineInfo:
+        info = await self.ask("/info", _Info)
+        self._max_stops = info.max_stop_sequences
+        return EngineInfo(
+            context_length=info.max_total_tokens,
+            max_prompt_tokens=info.max_input_tokens or info.max_input_length,
+            max_grammar_tokens=_ROUND,
+            slots=info.max_concurrent_requests,
+        )
+
+    async def tokenize(self, text: str) -> list[int]:
+        return [token.id for token in await self.ask("/tokenize", list[_Token], {"inputs": text})]
+
+    async def prefill(self, text: str) -> list[int] | None:
+        parameters = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
+        async with self.post("/generate", {"inputs": text, "parameters": parameters}, None) as call:
+            prefill = _decode_reply(await call.read()).details.prefill
+        # Empty without --enable-prefill-logprobs. For T5 and its kind it shows the decoder's input.
+        return [token.id for token in prefill] if prefill and not self.context.files.is_encoder_decoder else None
+
+    def refusal(self, sampling: Sampling) -> Refusal | None:
+        if (sampling.logprobs or 0) > _MAX_TOP_TOKENS:
+            return Refusal("logprobs", f"tgi gives at most {_MAX_TOP_TOKENS} alternatives")
+        if sampling.schema is not None and (refusal := _schema_refusal(sampling.schema)):
+            return refusal
+        return super().refusal(sampling)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        body = {"inputs": generation.text, "parameters": self._parameters(generation)}
+        with_logprobs = generation.sampling.logprobs is not None
+        if not generation.streamed:
+            async with self.post("/generate", body, generation.traceparent) as call:
+                details = _decode_reply(await call.read()).details
+                counted = call.headers.get("x-prompt-tokens", "")
+            details.input_length = int(counted) if counted.isdecimal() else None
+            yield _delta(details.tokens or [], details.top_tokens, with_logprobs, details)
+            return
+        async with self.post("/generate_stream", body, generation.traceparent) as call:
+            while True:
+                for data in await call.events():
+                    event = _decode_event(data)
+                    if event.token is None:
+                        raise _error(event)
+                    top = [event.top_tokens] if event.top_tokens else None
+                    yield _delta([event.token], top, with_logprobs, event.details)
+                    if event.details:
+                        return
+
+    def _parameters(self, generation: Generation) -> dict[str, Any]:
+        """TGI refuses neutral values such as top_p 1 and temperature 0, so those are left out."""
+        sampling, vocabulary = generation.sampling, self.context.vocabulary
+        # TGI may not know the end of turn as an EOS, but it matches special tokens as stop strings.
+        stops = [*(vocabulary.decode([id_]) for id_ in sorted(generation.stop_ids)), *generation.stop_strings]
+        parameters: dict[str, Any] = {
+            "max_new_tokens": generation.max_tokens,
+            "details": True,
+            "stop": stops[: self._max_stops],
+            "do_sample": sampling.temperature > 0,  # without it, temperature 1 is greedy
+        }
+        for name in ("seed", "top_k", "repetition_penalty"):
+            if sampling.uses(name):
+                parameters[name] = getattr(sampling, name)
+        if sampling.temperature not in (0, 1):
+            parameters["temperature"] = sampling.temperature
+        if sampling.uses("top_p") and _as_float32(sampling.top_p) < 1:
+            parameters["top_p"] = sampling.top_p
+        if sampling.logprobs:
+            parameters["top_n_tokens"] = sampling.logprobs
+        if sampling.schema is not None:
+            parameters["grammar"] = {"type": "json", "value": sampling.schema}
+        return parameters
+
+
+def _as_float32(value: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", value))[0])
+
+
+def _delta(
+    tokens: list[_Token], top: list[list[_Token]] | None, with_logprobs: bool, details: _Details | None
+) -> Delta:
+    ids = [token.id for token in tokens]
+    logprobs = None
+    if with_logprobs:
+        logprobs = [
+            Logprobs(_logprob(token), [(other.id, _logprob(other)) for other in (top[index] if top else ())])
+            for index, token in enumerate(tokens)
+        ]
+    if details is None:
+        return Delta(ids, logprobs)
+    return Delta(ids, logprobs, "length" if details.finish_reason == "length" else "stop", details.input_length)
+
+
+def _logprob(token: _Token) -> float:
+    return -math.inf if token.logprob is None else token.logprob
+
+
+def _error(event: _Event) -> BackendError:
+    """In a stream, TGI reports errors inside an HTTP 200."""
+    if event.error_type == "validation":
+        return RejectedError("TGI refused the request", event.error)
+    if event.error_type == "overloaded":
+        return BusyError("TGI is overloaded")
+    return BackendError("TGI failed while generating", event.error or "")
+
+
+def _schema_refusal(schema: Schema) -> Refusal | None:
+    if not schema.get("properties") or "anyOf" in schema:
+        return Refusal("schema", "tgi's grammar needs one object with named `properties` at the top")
+    if _is_recursive(schema):
+        return Refusal("schema", "tgi's grammar is a regular expression, and cannot follow a recursive `$ref`")
+    return ignored_keyword(schema, "tgi", lambda _: _IGNORED_KEYWORDS)
+
+
+def _is_recursive(root: Schema) -> bool:
+    def references(pointer: str) -> set[str]:
+        target: Any = root
+        for step in pointer.split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        if not isinstance(target, dict):
+            return set()
+        used = {key: value for key, value in target.items() if key not in ("$defs", "definitions")}
+        return {part["$ref"] for part in subschemas(used) if isinstance(part.get("$ref"), str)}
+
+    pointers = {part["$ref"] for part in subschemas(root) if isinstance(part.get("$ref"), str)}
+    try:
+        TopologicalSorter({pointer: references(pointer) for pointer in pointers}).prepare()
+    except CycleError:
+        return True
+    return False

@@ -1,0 +1,110 @@
+"""What engines with a blocking `generate` share: a bounded pool of threads, off the event loop."""
+
+import asyncio
+import threading
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from gateway.backends.base import (
+    Backend,
+    BackendContext,
+    BackendError,
+    Delta,
+    EngineInfo,
+    Generation,
+    Logprobs,
+    UnreachableError,
+)
+from gateway.concurrency import in_daemon_thread
+
+
+class Run:
+    """One generation, as its thread sees it."""
+
+    def __init__(self, generation: Generation, deliver: Callable[[Delta], None]) -> None:
+        self.generation = generation
+        self.over = threading.Event()  # finished, or left by its reader
+        self._deliver = deliver
+        self._count = 0
+
+    def emit(self, token: int, logprobs: Logprobs | None = None) -> None:
+        generation = self.generation
+        self._count += 1
+        stopped = token in generation.stop_ids
+        if stopped or self._count >= generation.max_tokens:
+            self.over.set()
+            delta = Delta([token], logprobs and [logprobs], "stop" if stopped else "length", len(generation.ids))
+        else:
+            delta = Delta([token], logprobs and [logprobs], None, len(generation.ids))
+        self._deliver(delta)
+
+
+class ThreadedBackend(Backend):
+    default_concurrency = 4
+
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        # One more than admission allows, so that a probe never waits behind traffic.
+        self.threads = (context.config.max_concurrency or self.default_concurrency) + 1
+        self._executor = ThreadPoolExecutor(self.threads, "generate")
+        self._info: EngineInfo | None = None
+
+    @abstractmethod
+    def load(self) -> EngineInfo: ...
+
+    @abstractmethod
+    def run(self, run: Run) -> None:
+        """Emits tokens until `run.over` is set."""
+
+    async def start(self) -> EngineInfo:
+        if self._info is None:
+            try:
+                self._info = await in_daemon_thread(self.load)
+            except Exception as error:
+                raise BackendError(f"{self.context.config.type} did not load the model", error) from None
+        return self._info
+
+    async def check_health(self) -> None:
+        if self._info is None:
+            raise UnreachableError("the model is not loaded")
+
+    async def close(self) -> None:
+        self._info = None
+        self._executor.shutdown(wait=False)
+
+    def context_length(self) -> int:
+        length = self.context.model.context_length or self.context.files.context_length
+        if length is None:
+            raise ValueError("the model's files give no context length; set `context_length`")
+        return min(length, self.context.files.context_length or length)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        await self.check_health()
+        loop = asyncio.get_running_loop()
+        deltas: asyncio.Queue[Delta | BackendError] = asyncio.Queue()  # bounded by max_tokens
+
+        def deliver(item: Delta | BackendError) -> None:
+            loop.call_soon_threadsafe(deltas.put_nowait, item)
+
+        def work() -> None:
+            try:
+                if not run.over.is_set():
+                    self.run(run)
+                if not run.over.is_set():
+                    deliver(Delta([], finish="length"))
+            except Exception as error:
+                deliver(BackendError(f"{self.context.config.type} failed while generating", error))
+
+        run = Run(generation, deliver)
+        self._executor.submit(work)
+        try:
+            while True:
+                delta = await deltas.get()
+                if isinstance(delta, BackendError):
+                    raise delta
+                yield delta
+                if delta.finish:
+                    return
+        finally:
+            run.over.set()

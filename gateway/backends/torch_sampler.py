@@ -1,0 +1,101 @@
+"""One request's sampling, as a logits processor for transformers' `generate()`.
+
+`generate()` samples from torch's shared generator, so concurrent requests would disturb each other's
+seeds. This draws from a generator of its own, and leaves `generate()` one token to take.
+"""
+
+import math
+import threading
+from typing import Any
+
+import torch
+import transformers
+from llguidance import LLMatcher, LLTokenizer
+
+from gateway.backends.base import Logprobs, Sampling
+from gateway.backends.grammar import for_guidance
+from gateway.backends.threaded import Run
+from gateway.model.vocabulary import Vocabulary
+
+
+class SamplerFactory:
+    """Keeps llguidance's index of the vocabulary, which is slow to build and needed only for JSON."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._index: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def for_run(self, run: Run) -> "Sampler":
+        schema = run.generation.sampling.schema
+        if schema is None:
+            return Sampler(run, None)
+        with self._lock:
+            if self._index is None:
+                ends = sorted(run.generation.stop_ids)
+                self._index = LLTokenizer(self._vocabulary.spec.to_json(), eos_token=ends)
+        grammar = LLMatcher.grammar_from_json_schema(for_guidance(schema))
+        return Sampler(run, LLMatcher(self._index, grammar, log_level=0))
+
+
+class Sampler:
+    def __init__(self, run: Run, grammar: LLMatcher | None) -> None:
+        self._run = run
+        self._sampling = sampling = run.generation.sampling
+        self._grammar = grammar
+        self._processors = _processors(sampling)
+        self._written: list[int] = []
+        self._random = torch.Generator()
+        if sampling.seed is None:
+            self._random.seed()
+        else:
+            self._random.manual_seed(sampling.seed)
+
+    def __call__(self, ids: Any, logits: Any) -> Any:
+        raw = logits.float().cpu()
+        scores, ids = self._adjusted(raw), ids.cpu()
+        for processor in self._processors:
+            scores = processor(ids, scores)
+        if self._sampling.temperature == 0:
+            token = int(scores.argmax())
+        else:
+            token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._random))
+        if self._grammar and not self._grammar.consume_token(token):
+            raise ValueError(f"the grammar failed: {self._grammar.get_error()}")
+        self._written.append(token)
+        self._run.emit(token, self._logprobs(raw[0], token))
+        only = torch.full_like(logits, -math.inf)
+        only[0, token] = 0
+        return only
+
+    def _adjusted(self, raw: Any) -> Any:
+        """OpenAI's bias and penalties, which transformers lacks, and the grammar's mask."""
+        sampling, scores = self._sampling, raw.clone()
+        if sampling.logit_bias:
+            scores[0, list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
+        if self._written and (sampling.frequency_penalty or sampling.presence_penalty):
+            seen, counts = torch.tensor(self._written).unique(return_counts=True)
+            scores[0, seen] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+        if self._grammar:
+            mask = bytearray(self._grammar.compute_logit_bias().ljust(scores.shape[1], b"\0"))
+            scores[0, torch.frombuffer(mask, dtype=torch.uint8)[: scores.shape[1]] == 0] = -math.inf
+        return scores
+
+    def _logprobs(self, raw: Any, token: int) -> Logprobs | None:
+        if self._sampling.logprobs is None:
+            return None
+        logprobs = raw.log_softmax(-1)
+        values, ids = logprobs.topk(self._sampling.logprobs)
+        return Logprobs(float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+
+
+def _processors(sampling: Sampling) -> list[Any]:
+    kinds = {
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    values = {name: getattr(sampling, name) for name in kinds if sampling.uses(name)}
+    return [kinds[name](value) for name, value in values.items() if value]

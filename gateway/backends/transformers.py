@@ -1,0 +1,96 @@
+"""The embedded engine: transformers' `generate()`, on a CPU or a GPU, one thread a request."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+from gateway.backends.base import BackendContext, EngineInfo
+from gateway.backends.threaded import Run, ThreadedBackend
+
+_PREFILL_CHUNK = 512  # bounds the work between two chances to abort
+
+
+class _LeftError(Exception):
+    """Unwinds `generate()` from inside a forward pass."""
+
+
+class TransformersBackend(ThreadedBackend):
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        self._thread = threading.local()
+        self._model: Any = None
+        self._tokenizer: Any = None
+        self._sampler: Any = None
+
+    def load(self) -> EngineInfo:
+        import torch
+        import transformers
+
+        from gateway.backends.torch_sampler import SamplerFactory
+
+        files = self.context.files
+        source, revision = self.context.weights
+        loader = transformers.AutoModelForSeq2SeqLM if files.is_encoder_decoder else transformers.AutoModelForCausalLM
+        model = loader.from_pretrained(source, revision=revision, **self._load_arguments())
+        # A fresh config, because the model's own may hold a length limit, beams or sampling values.
+        start = model.generation_config.decoder_start_token_id
+        model.generation_config = transformers.GenerationConfig(decoder_start_token_id=start)
+        for stack in model.modules():
+            if isinstance(stack, torch.nn.ModuleList):
+                for layer in stack:
+                    layer.register_forward_pre_hook(self._leave_if_over)
+        self._model = model
+        self._sampler = SamplerFactory(self.context.vocabulary)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(files.tokenizer_folder)
+        return EngineInfo(
+            context_length=self.context_length(),
+            embedding_rows=model.get_input_embeddings().num_embeddings,
+            pieces={id_: piece for piece, id_ in self._tokenizer.get_vocab().items()},
+        )
+
+    def _load_arguments(self) -> dict[str, Any]:
+        import torch
+        from transformers import BitsAndBytesConfig
+
+        config = self.context.config
+        on_gpu = bool(config.devices) or torch.cuda.is_available()
+        # Half precision is emulated, and several times slower, on most processors.
+        arguments: dict[str, Any] = {"dtype": "auto" if on_gpu else torch.float32}
+        arguments["device_map"] = "auto" if on_gpu else "cpu"
+        if config.devices:
+            arguments["max_memory"] = {device: torch.cuda.mem_get_info(device)[0] for device in config.devices}
+        if config.quantization:
+            arguments["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=torch.float16 if on_gpu else torch.float32,
+            )
+        return arguments | config.engine_args
+
+    async def tokenize(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def run(self, run: Run) -> None:
+        import torch
+
+        self._thread.run = run
+        prompt = torch.tensor([run.generation.ids], device=self._model.device)
+        chunked = prompt.shape[1] > _PREFILL_CHUNK and not self.context.files.is_encoder_decoder
+
+        def is_over(ids: Any, _scores: Any, **_: Any) -> Any:
+            return torch.full((1,), run.over.is_set(), device=ids.device)
+
+        with suppress(_LeftError):
+            self._model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=run.generation.max_tokens,
+                do_sample=False,  # the sampler has chosen already
+                logits_processor=[self._sampler.for_run(run)],
+                stopping_criteria=[is_over],
+                prefill_chunk_size=_PREFILL_CHUNK if chunked else None,
+            )
+
+    def _leave_if_over(self, *_: Any) -> None:
+        if self._thread.run.over.is_set():
+            raise _LeftError

@@ -1,0 +1,142 @@
+"""vLLM's AsyncLLM in this process, with ids in and out. Each backend is one engine on its own GPUs."""
+
+import asyncio
+import itertools
+import os
+import threading
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from gateway.backends.base import (
+    Backend,
+    BackendContext,
+    BackendError,
+    BusyError,
+    Delta,
+    EngineInfo,
+    Generation,
+    Logprobs,
+    RejectedError,
+    UnreachableError,
+)
+from gateway.backends.grammar import for_guidance
+from gateway.backends.vllm_common import finish_of, sampling_arguments
+from gateway.concurrency import in_daemon_thread
+
+# vLLM sets process-wide state while an engine starts, and measures free memory as it does.
+_ONE_START_AT_A_TIME = threading.Lock()
+
+
+class VllmBackend(Backend):
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        self._engine: Any = None
+        self._request_ids = itertools.count()
+
+    async def start(self) -> EngineInfo:
+        if self._engine is not None and self._engine.errored:
+            await self.close()
+        if self._engine is None:
+            try:
+                self._engine = await in_daemon_thread(self._load)
+            except Exception as error:
+                raise BackendError("vLLM did not start", error) from None
+        config = self._engine.model_config
+        return EngineInfo(
+            context_length=config.max_model_len,
+            embedding_rows=config.get_vocab_size(),
+            pieces={id_: piece for piece, id_ in self._engine.tokenizer.get_vocab().items()},
+        )
+
+    def _load(self) -> Any:
+        # A fork would copy this process's threads and listening socket.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        with _ONE_START_AT_A_TIME:
+            from vllm.engine.arg_utils import AsyncEngineArgs
+            from vllm.v1.engine.async_llm import AsyncLLM
+
+            return AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(self.context)))
+
+    async def check_health(self) -> None:
+        if self._engine is None or self._engine.errored:
+            raise UnreachableError("the vLLM engine died")
+
+    async def close(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            await asyncio.to_thread(engine.shutdown)
+
+    async def tokenize(self, text: str) -> list[int]:
+        return list(self._engine.tokenizer.encode(text, add_special_tokens=False))
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        from vllm.exceptions import GracefulHTTPError, VLLMClientError, VLLMError
+        from vllm.inputs import tokens_input
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        await self.check_health()
+        try:
+            request_id = str(next(self._request_ids))
+            outputs = self._engine.generate(tokens_input(generation.ids), _params(generation), request_id)
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield _delta(output)
+        except EngineDeadError:
+            raise UnreachableError("the vLLM engine died") from None
+        except (VLLMClientError, ValueError) as error:
+            raise RejectedError("vLLM refused the request", error) from None
+        except GracefulHTTPError as error:
+            raise BusyError("vLLM's queue is full", error) from None
+        except VLLMError as error:
+            raise BackendError("vLLM failed while generating", error.__cause__ or error) from None
+
+
+def engine_arguments(context: BackendContext) -> dict[str, Any]:
+    config = context.config
+    source, revision = context.weights
+    arguments: dict[str, Any] = {"model": source, "revision": revision, "disable_log_stats": True}
+    if context.model.tokenizer:  # the engine's grammar must read ids as we do
+        arguments["tokenizer"] = str(context.files.tokenizer_folder)
+    if context.model.context_length:
+        arguments["max_model_len"] = context.model.context_length
+    if config.quantization:
+        arguments["quantization"] = config.quantization.removesuffix("-nf4")
+    if config.devices:
+        stages = config.engine_args.get("pipeline_parallel_size", 1) * config.engine_args.get(
+            "data_parallel_size", 1
+        )
+        arguments.update(device_ids=list(config.devices), tensor_parallel_size=len(config.devices) // stages)
+    # llguidance is the one grammar engine for which a request can bound whitespace and nothing is ignored.
+    return arguments | config.engine_args | {"structured_outputs_config": _structured_outputs_config()}
+
+
+def _structured_outputs_config() -> Any:
+    from vllm.config import StructuredOutputsConfig
+
+    return StructuredOutputsConfig(backend="guidance")
+
+
+def _params(generation: Generation) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    schema = generation.sampling.schema
+    return SamplingParams(
+        **sampling_arguments(generation),
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA if generation.streamed else RequestOutputKind.FINAL_ONLY,
+        structured_outputs=None if schema is None else StructuredOutputsParams(json=for_guidance(schema)),
+    )
+
+
+def _delta(output: Any) -> Delta:
+    choice = output.outputs[0]
+    ids = list(choice.token_ids)
+    logprobs = None
+    if choice.logprobs is not None:
+        logprobs = [
+            Logprobs(ranked[id_].logprob, [(other, entry.logprob) for other, entry in ranked.items()])
+            for id_, ranked in zip(ids, choice.logprobs, strict=True)
+        ]
+    finish = finish_of(choice.finish_reason) if choice.finish_reason else None
+    return Delta(ids, logprobs, finish, len(output.prompt_token_ids), output.num_cached_tokens)

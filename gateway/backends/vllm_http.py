@@ -1,0 +1,170 @@
+"""`vllm serve`, through /v1/completions with ids in and out."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from gateway.backends.base import (
+    BackendError,
+    Delta,
+    EngineInfo,
+    Generation,
+    Logprobs,
+    Refusal,
+    Sampling,
+    Schema,
+)
+from gateway.backends.grammar import ignored_keyword
+from gateway.backends.remote import RemoteBackend, error_for
+from gateway.backends.vllm_common import finish_of, sampling_arguments
+
+
+class _Model(Struct):
+    id: str
+    max_model_len: int | None = None
+    root: str | None = None
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+class _Tokens(Struct):
+    tokens: list[int]
+
+
+class _Logprobs(Struct):
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float] | None]
+
+
+class _Choice(Struct, gc=False):
+    text: str = ""
+    token_ids: list[int] | None = None
+    prompt_token_ids: Raw = Raw()  # only counted, so not parsed
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Error(Struct):
+    message: str = ""
+    code: int = 500
+
+
+class _Chunk(Struct, gc=False):
+    choices: tuple[_Choice, ...] = ()
+    usage: _Usage | None = None
+    error: _Error | None = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_PATH = "/v1/completions"
+
+
+class VllmHttpBackend(RemoteBackend):
+    _served_name = ""
+
+    async def start(self) -> EngineInfo:
+        served = (await self.ask("/v1/models", _Models)).data
+        wanted = self.context.config.model or self.context.model.model
+        matches = [model for model in served if wanted in (model.id, model.root)]
+        if not matches and (self.context.config.model or len(served) != 1):
+            names = ", ".join(model.id for model in served)
+            raise BackendError(f"the server has no model {wanted}; set the backend's `model` to one of: {names}")
+        model = (matches or served)[0]
+        # A LoRA adapter has no length of its own.
+        length = model.max_model_len or next((m.max_model_len for m in served if m.max_model_len), None)
+        if length is None:
+            raise BackendError("/v1/models has no max_model_len, so this is not `vllm serve`; check `type`")
+        self._served_name = model.id
+        return EngineInfo(context_length=length)
+
+    async def tokenize(self, text: str) -> list[int]:
+        body = {"model": self._served_name, "prompt": text, "add_special_tokens": False}
+        return (await self.ask("/tokenize", _Tokens, body)).tokens
+
+    def refusal(self, sampling: Sampling) -> Refusal | None:
+        return None if sampling.schema is None else ignored_keyword(sampling.schema, "vllm-http", _ignored)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        async with self.post(_PATH, self._body(generation), generation.traceparent) as call:
+            if not generation.streamed:
+                reply = _decode_chunk(await call.read())
+                if not reply.choices or not reply.choices[0].finish_reason:
+                    raise BackendError("the reply has no finished choice")
+                yield _with_usage(_delta(reply.choices[0]), reply.usage)
+                return
+            last = None  # held back until the usage has followed it
+            while True:
+                for data in await call.events():
+                    if last and data.strip() == b"[DONE]":
+                        yield last
+                        return
+                    chunk = _decode_chunk(data)
+                    if chunk.choices:
+                        delta = _delta(chunk.choices[0])
+                        if delta.finish:
+                            last = _with_usage(delta, chunk.usage)
+                        else:
+                            yield delta
+                    elif chunk.error:
+                        raise error_for(chunk.error.code, _PATH, chunk.error.message.encode())
+                    elif last:
+                        last = _with_usage(last, chunk.usage)
+
+    def _body(self, generation: Generation) -> dict[str, Any]:
+        body = sampling_arguments(generation)
+        body.update(model=self._served_name, prompt=generation.ids, return_token_ids=True)
+        if generation.streamed:
+            body.update(stream=True, stream_options={"include_usage": True})
+        if generation.sampling.logprobs is not None:
+            body["return_tokens_as_token_ids"] = True
+        if (schema := generation.sampling.schema) is not None:
+            # The one form in which a request can bound whitespace. Plain `json` leaves it to a server flag.
+            format_ = {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 1}
+            tag = msgspec.json.encode({"type": "structural_tag", "format": format_}).decode()
+            body["structured_outputs"] = {"structural_tag": tag}
+        return body
+
+
+def _ignored(schema: Schema) -> tuple[str, ...]:
+    """What xgrammar, the server's default, passes over."""
+    keywords = ("multipleOf", "patternProperties", "allOf")
+    return (*keywords, "minLength", "maxLength") if "pattern" in schema or "format" in schema else keywords
+
+
+def _delta(choice: _Choice) -> Delta:
+    if choice.token_ids is None and choice.text:
+        raise BackendError("the server ignores return_token_ids; it needs a newer vLLM")
+    logprobs = None
+    if choice.logprobs:
+        logprobs = [
+            Logprobs(chosen, [(int(token.removeprefix("token_id:")), p) for token, p in (top or {}).items()])
+            for chosen, top in zip(choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=True)
+        ]
+    echoed = bytes(choice.prompt_token_ids)
+    return Delta(
+        choice.token_ids or [],
+        logprobs,
+        finish_of(choice.finish_reason) if choice.finish_reason else None,
+        echoed.count(b",") + 1 if echoed.startswith(b"[") else None,
+    )
+
+
+def _with_usage(delta: Delta, usage: _Usage | None) -> Delta:
+    if usage is None:
+        return delta
+    details = usage.prompt_tokens_details
+    return replace(delta, prompt_tokens=usage.prompt_tokens, cached_tokens=details and details.cached_tokens)

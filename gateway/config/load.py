@@ -1,0 +1,137 @@
+"""Reads a configuration file, with errors that name the place and the cure."""
+
+import difflib
+import os
+import re
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+from msgspec import inspect
+from msgspec.structs import replace
+
+from gateway.config.schema import Config, ModelConfig
+from gateway.errors import SetupError
+
+T = TypeVar("T")
+_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
+
+
+def load_config(path: Path, server_overrides: Mapping[str, Any] | None = None) -> Config:
+    try:
+        document = _read_yaml(path)
+        if server_overrides and isinstance(server := document.get("server") or {}, dict):
+            document["server"] = {**server, **server_overrides}
+        config = parse(document, Config)
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}") from None
+    folder = path.absolute().parent
+    return replace(config, models=tuple(with_paths_from(folder, model) for model in config.models))
+
+
+def parse(document: Any, section: type[T]) -> T:
+    try:
+        # Not strict, because a variable's value is always a string.
+        return msgspec.convert(_clean(document, inspect.type_info(section), ""), section, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$")
+        if "matching regex" in problem:
+            problem = "must be printable ASCII, not empty, with no space or newline at either end"
+        raise SetupError(f"{place.strip('.`')}: {problem}" if place else problem) from None
+    except RecursionError:
+        raise SetupError("it is nested too deeply, or refers to itself") from None
+
+
+def with_paths_from(folder: Path, model: ModelConfig) -> ModelConfig:
+    def path(value: str | None) -> str | None:
+        return value and os.path.normpath(folder / os.path.expanduser(value))
+
+    def path_or_hub_id(value: str | None) -> str | None:
+        is_path = value and (value.startswith((".", "/", "~")) or (folder / value).exists())
+        return path(value) if is_path else value
+
+    return replace(
+        model,
+        model=path_or_hub_id(model.model),
+        tokenizer=path_or_hub_id(model.tokenizer),
+        chat_template="chatml" if model.chat_template == "chatml" else path(model.chat_template),
+        pins=path(model.pins),
+        backends=tuple(
+            replace(backend, model=path_or_hub_id(backend.model)) if backend.in_process else backend
+            for backend in model.backends
+        ),
+    )
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys and drops the other without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"`{key.value}` is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        document = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise SetupError(error.strerror) from None
+    except yaml.MarkedYAMLError as error:
+        # Not str(error): that quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SetupError(f"line {line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise SetupError(f"not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+    if not isinstance(document, dict):
+        raise SetupError("expected a mapping with a `models` list")
+    return document
+
+
+def _clean(value: Any, expected: inspect.Type | None, place: str) -> Any:
+    """Fills in variables, drops keys left empty, and offers the nearest name for a misspelt one."""
+    if isinstance(expected, inspect.UnionType):
+        expected = expected.types[0]
+    if isinstance(value, str):
+        value = _VARIABLE.sub(lambda match: _variable(match, place), value)
+        if isinstance(expected, inspect.LiteralType) and value not in expected.values:
+            raise _unknown("value", value, [str(choice) for choice in expected.values], place)
+    elif isinstance(value, list):
+        item = expected.item_type if isinstance(expected, inspect.VarTupleType) else None
+        return [_clean(each, item, f"{place}[{index}]") for index, each in enumerate(value)]
+    elif isinstance(value, dict):
+        if not isinstance(expected, inspect.StructType):
+            return {key: _clean(each, None, f"{place}.{key}") for key, each in value.items()}
+        fields = {field.name: field.type for field in expected.fields}
+        for key in value:
+            if key not in fields:
+                raise _unknown("key", str(key), list(fields), place)
+        return {
+            key: _clean(each, fields[key], f"{place}.{key}".lstrip("."))
+            for key, each in value.items()
+            if each is not None
+        }
+    return value
+
+
+def _variable(match: re.Match[str], place: str) -> str:
+    escaped, name = match.groups()
+    if escaped:
+        return match[0][1:]
+    if name not in os.environ:
+        raise SetupError(f"{place}: the environment variable {name} is not set")
+    return os.environ[name]
+
+
+def _unknown(what: str, name: str, choices: list[str], place: str) -> SetupError:
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1)
+    hint = f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(choices)}"
+    return SetupError(f"{place or 'top level'}: unknown {what} `{name}`. {hint}")

@@ -1,0 +1,210 @@
+"""Every configuration key, with its default and the rules between keys."""
+
+import ipaddress
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+BackendType = Literal["vllm", "transformers", "ctranslate2", "tgi", "vllm-http", "llamacpp"]
+IN_PROCESS = ("vllm", "transformers", "ctranslate2")
+ToolFormat = Literal["hermes", "qwen3-coder", "llama3", "mistral"]
+CheckName = Literal[
+    "special_tokens",
+    "vocabulary_size",
+    "markers",
+    "unknown_token",
+    "bos",
+    "stop_tokens",
+    "template",
+    "whitespace",
+    "characters",
+    "decoding",
+    "sentencepiece",
+    "legacy",
+    "pins",
+    "tokenize",
+    "prefill",
+    "vocabulary",
+    "splitting",
+    "decoder_start",
+    "weights",
+]
+
+Text = Annotated[str, Meta(min_length=1)]
+# Sent in headers, so printable ASCII with no space at either end.
+HeaderText = Annotated[str, Meta(pattern=r"^[!-~]([ -~]*[!-~])?\Z")]
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class ServerConfig(Section, frozen=True, kw_only=True):
+    host: Text = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 8000
+    workers: Positive = 1
+    drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 120
+    allow_anonymous: bool = False
+    max_body_bytes: Positive = 8 * 2**20
+    client_timeout_seconds: Seconds = 60
+    otlp_endpoint: Text | None = None
+
+    def __post_init__(self) -> None:
+        if self.otlp_endpoint:
+            _require_http_url("otlp_endpoint", self.otlp_endpoint)
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+class KeyConfig(Section, frozen=True, kw_only=True):
+    name: Text
+    key: HeaderText
+    models: tuple[str, ...] | None = None
+    admin: bool = False
+    requests_per_minute: Positive | None = None
+    tokens_per_minute: Positive | None = None
+
+    def allows(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
+
+class BackendConfig(Section, frozen=True, kw_only=True):
+    type: BackendType
+    name: HeaderText | None = None
+    tier: Count = 0
+    max_concurrency: Positive | None = None
+    quantization: Text | None = None
+    model: Text | None = None
+    url: Text | None = None
+    api_key: HeaderText | None = None
+    discover: bool = False
+    devices: tuple[Count, ...] = ()
+    engine_args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+
+    def __post_init__(self) -> None:
+        foreign = ("url", "api_key", "discover") if self.in_process else ("devices", "engine_args")
+        if self.type in ("tgi", "llamacpp"):
+            foreign += ("model",)
+        for key in foreign:
+            if getattr(self, key):
+                raise ValueError(f"`{key}` does not apply to a {self.type} backend")
+        if not self.in_process:
+            _require_http_url("url", self.url)
+        if self.discover and urlsplit(self.url or "").scheme != "http":
+            raise ValueError("`discover` needs an http:// url: a certificate does not name each address")
+        if self.type == "transformers" and self.quantization not in (None, "bitsandbytes-nf4"):
+            raise ValueError("`quantization` on a transformers backend can only be bitsandbytes-nf4")
+
+    @property
+    def in_process(self) -> bool:
+        return self.type in IN_PROCESS
+
+
+class RoutingConfig(Section, frozen=True, kw_only=True):
+    queue_size: Count = 256
+    queue_timeout_seconds: Seconds = 30
+    first_token_timeout_seconds: Seconds = 120
+    token_timeout_seconds: Seconds = 30
+    max_attempts: Positive = 3
+    max_resumes: Count = 3
+    resume_across_quantizations: bool = False
+    health_interval_seconds: Seconds = 5
+    verify_interval_seconds: Seconds = 60
+
+
+class ModelConfig(Section, frozen=True, kw_only=True):
+    name: Text
+    model: Text
+    backends: tuple[BackendConfig, ...]
+    revision: Text | None = None
+    tokenizer: Text | None = None
+    chat_template: Text | None = None
+    accept: tuple[CheckName, ...] = ()
+    pins: Text | None = None
+    context_length: Positive | None = None
+    max_output_tokens: Positive | None = None
+    tool_format: ToolFormat | None = None
+    reasoning: bool | None = None
+    typed_markers: Literal["neutralize", "refuse"] = "neutralize"
+    routing: RoutingConfig = RoutingConfig()
+
+    def __post_init__(self) -> None:
+        _require_unique("backend name", (name for name, _ in self.named_backends()))
+
+    def named_backends(self) -> list[tuple[str, BackendConfig]]:
+        """A backend without a name is called after its type, and numbered from the second on."""
+        seen: Counter[str] = Counter()
+        named = []
+        for backend in self.backends:
+            name = backend.name
+            if name is None:
+                seen[backend.type] += 1
+                name = backend.type if seen[backend.type] == 1 else f"{backend.type}-{seen[backend.type]}"
+            named.append((name, backend))
+        return named
+
+
+class Config(Section, frozen=True, kw_only=True):
+    models: Annotated[tuple[ModelConfig, ...], Meta(min_length=1)]
+    server: ServerConfig = ServerConfig()
+    keys: tuple[KeyConfig, ...] = ()
+    redis_url: Text | None = None
+
+    def __post_init__(self) -> None:
+        names = [model.name for model in self.models]
+        _require_unique("model name", names)
+        _require_unique("key name", (key.name for key in self.keys))
+        if len({key.key for key in self.keys}) < len(self.keys):
+            raise ValueError("keys: two entries have the same `key`")
+        for index, key in enumerate(self.keys):
+            if unknown := [name for name in key.models or () if name not in names]:
+                raise ValueError(f"keys[{index}].models: there is no model `{unknown[0]}`")
+        if not (self.keys or self.server.on_loopback or self.server.allow_anonymous):
+            raise ValueError(
+                f"server.host: {self.server.host} is open to the network and there are no `keys`. "
+                "Add a key, or set `server.allow_anonymous: true`"
+            )
+        if self.redis_url and not self.redis_url.startswith(("redis://", "rediss://", "unix://")):
+            raise ValueError("redis_url: must begin with redis://, rediss:// or unix://")
+        for index, model in enumerate(self.models):
+            self._check_backends(f"models[{index}].backends", model)
+
+    def _check_backends(self, place: str, model: ModelConfig) -> None:
+        if not model.backends:
+            raise ValueError(f"{place}: a model needs at least one backend")
+        workers = self.server.workers
+        for index, backend in enumerate(model.backends):
+            if workers > 1 and backend.in_process:
+                raise ValueError(
+                    f"{place}[{index}]: each of the {workers} `server.workers` would load its own "
+                    f"{backend.type} engine. Use one worker, or only remote backends"
+                )
+            if (backend.max_concurrency or workers) < workers:
+                raise ValueError(f"{place}[{index}].max_concurrency: too small to share among {workers} workers")
+
+
+def _require_unique(what: str, values: Iterable[str]) -> None:
+    for value, count in Counter(values).items():
+        if count > 1:
+            raise ValueError(f"the {what} `{value}` is used {count} times")
+
+
+def _require_http_url(key: str, url: str | None) -> None:
+    parts = urlsplit(url or "")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"`{key}` must be an address such as http://host:8080")
+    if parts.username or parts.query or parts.fragment:
+        raise ValueError(f"`{key}` cannot hold credentials or a query")

@@ -1,0 +1,41 @@
+"""The errors that reach people: a client's over HTTP, an operator's on the command line."""
+
+import math
+from collections.abc import Mapping
+
+
+class SetupError(Exception):
+    """The configuration or a model's files cannot be used. The message says what to change."""
+
+
+class ApiError(Exception):
+    """A refusal or failure, with what OpenAI's error body needs."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers = dict(headers or {})
+
+
+def invalid(param: str | None, problem: str, code: str = "invalid_value") -> ApiError:
+    return ApiError(400, code, f"{param}: {problem}" if param else problem, param=param)
+
+
+def unsupported(param: str, problem: str) -> ApiError:
+    return invalid(param, problem, "unsupported_parameter")
+
+
+def too_many_requests(message: str, retry_after: float) -> ApiError:
+    headers = {"retry-after": str(max(1, math.ceil(retry_after)))}
+    return ApiError(429, "rate_limit_exceeded", message, headers=headers)

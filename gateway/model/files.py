@@ -1,0 +1,172 @@
+"""Finds and reads the small files of a model, from a folder or the Hub."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from gateway.config.schema import ModelConfig
+from gateway.errors import SetupError
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+    *_SENTENCEPIECE,
+]
+
+
+class ModelFiles(Struct, frozen=True):
+    """A file that is absent reads as empty."""
+
+    tokenizer_folder: Path
+    config: Json
+    generation_config: Json
+    tokenizer_config: Json
+    special_tokens_map: Json
+    templates: dict[str, str]  # by name: "default", and perhaps "tool_use"
+    sentencepiece: Path | None
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        # CTranslate2's converter replaces config.json, and writes the second key for these models only.
+        return bool(self.config.get("is_encoder_decoder")) or "decoder_start_token" in self.config
+
+    @property
+    def text_config(self) -> Json:
+        return self.config | (self.config.get("text_config") or {})
+
+    @property
+    def context_length(self) -> int | None:
+        lengths = (
+            self.text_config.get("max_position_embeddings"),
+            self.text_config.get("n_positions"),
+            self.tokenizer_config.get("model_max_length"),  # 1e30 stands for "not set"
+        )
+        return next((length for length in lengths if isinstance(length, int) and length < 2**31), None)
+
+    def special_token(self, role: str) -> str | None:
+        """The text of `bos_token`, `eos_token` and the like."""
+        return token_text(self.tokenizer_config.get(role)) or token_text(self.special_tokens_map.get(role))
+
+
+def token_text(entry: object) -> str | None:
+    text = entry.get("content") if isinstance(entry, dict) else entry
+    return text if isinstance(text, str) and text else None
+
+
+def token_ids(entry: object) -> list[int]:
+    """Configs give one id, a list of them, or -1 or null for none."""
+    entries = entry if isinstance(entry, list) else [entry]
+    return [each for each in entries if isinstance(each, int) and each >= 0]
+
+
+def read_model_files(model: ModelConfig) -> ModelFiles:
+    model_folder = locate(model.model, model.revision)
+    folder = locate(model.tokenizer, None) if model.tokenizer else model_folder
+    tokenizer_config = read_optional_json(folder / "tokenizer_config.json")
+    if model.chat_template == "chatml":
+        templates = {}
+    elif model.chat_template:
+        templates = {"default": read_text(Path(model.chat_template))}
+    else:
+        templates = _templates_in(folder) or _templates_in(model_folder)
+    return ModelFiles(
+        tokenizer_folder=folder,
+        config=read_optional_json(model_folder / "config.json"),
+        generation_config=read_optional_json(model_folder / "generation_config.json"),
+        tokenizer_config=tokenizer_config,
+        special_tokens_map=read_optional_json(folder / "special_tokens_map.json"),
+        templates=templates,
+        sentencepiece=next((folder / name for name in _SENTENCEPIECE if (folder / name).is_file()), None),
+    )
+
+
+def locate(source: str, revision: str | None) -> Path:
+    if Path(source).is_dir():
+        return Path(source)
+    if Path(source).is_file():
+        raise SetupError(f"{source} is a file. Give the folder that holds it")
+    if source.startswith((".", "/")):
+        raise SetupError(f"{source}: no such folder")
+    return _download(source, revision)
+
+
+def _download(repo: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
+    except errors.GatedRepoError:
+        problem = f"is gated. Accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision `{revision}`"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a folder nor a model on the Hub. Check the name; if it is private, set HF_TOKEN"
+    except Exception as error:  # the client lets the errors of its HTTP library through
+        problem = (
+            "is not in the cache, and the Hub did not give it. Check the name, the network and HF_TOKEN "
+            f"({str(error).strip().partition(chr(10))[0]})"
+        )
+    raise SetupError(f"{repo} {problem}")
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+class _TemplateHolder(Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+def _templates_in(folder: Path) -> dict[str, str]:
+    """Jinja files win over the older places inside JSON files, as they do in transformers."""
+    found = {path.stem: read_text(path) for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").is_file():
+        return found | {"default": read_text(folder / "chat_template.jinja")}
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        if path.is_file() and (entry := read_json(path, _TemplateHolder).chat_template):
+            named = {"default": entry} if isinstance(entry, str) else {t.name: t.template for t in entry}
+            return named | found
+    return found
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path}: not UTF-8. Save it again in that encoding") from None
+
+
+def read_json(path: Path, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(read_text(path), type=shape)
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise SetupError(f"{path}: {error}") from None
+
+
+def read_optional_json(path: Path) -> Json:
+    """Through `json`, which reads the Infinity and NaN that transformers writes into some configs."""
+    if not path.is_file():
+        return {}
+    try:
+        document = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path}: not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise SetupError(f"{path}: expected a JSON object")
+    return document

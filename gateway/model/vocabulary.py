@@ -1,0 +1,111 @@
+"""A tokenizer as its file defines it, and the bytes that each id stands for."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from tokenizers import Tokenizer
+
+from gateway.errors import SetupError
+from gateway.model.files import ModelFiles
+from gateway.model.spec import TokenizerSpec, steps
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, spec: TokenizerSpec, files: ModelFiles) -> None:
+        try:
+            self.reference = Tokenizer.from_str(spec.to_json())
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise SetupError(f"{files.tokenizer_folder}: the tokenizer does not load: {error}") from None
+        self.spec = spec
+        self.added: dict[int, str] = {
+            id_: token.content for id_, token in self.reference.get_added_tokens_decoder().items()
+        }
+        self.size: int = 1 + max([self.reference.get_vocab_size(with_added_tokens=False) - 1, *self.added])
+        decoders = {step.get("type") for step in steps(spec.decoder)}
+        self.is_byte_level = "ByteLevel" in decoders
+        to_bytes = _byte_level_reader() if self.is_byte_level else _piece_reader("ByteFallback" in decoders)
+        self.table: list[bytes] = [
+            to_bytes(self.reference.id_to_token(id_) or "") for id_ in range(self.size)
+        ]
+        for id_, text in self.added.items():
+            # Added tokens are their own text, but for SentencePiece's words and runs of spaces.
+            if self.is_byte_level or not text.startswith("▁"):
+                self.table[id_] = text.encode()
+        unknown = spec.model_field("unk_token")
+        # Not the config's `unk_token`: SmolLM2 and GPT-2 name their end of text there.
+        self.unknown_id: int | None = self.id_of(unknown) if unknown else spec.model_field("unk_id")
+
+        probe = self.reference.encode("a")
+        first, last = probe.special_tokens_mask.index(0), probe.special_tokens_mask[::-1].index(0)
+        self.automatic_prefix: list[int] = probe.ids[:first]
+        self.automatic_suffix: list[int] = probe.ids[len(probe.ids) - last :]
+        plain = self.encode("a")
+        # SentencePiece puts a space before the first word, which decoding takes away again.
+        self.adds_space = self.decode(plain) == " a" and self.reference.decode(plain) == "a"
+
+    def id_of(self, piece: str | None) -> int | None:
+        id_: int | None = self.reference.token_to_id(piece) if piece else None
+        return id_
+
+    def piece(self, id_: int) -> str:
+        piece: str | None = self.reference.id_to_token(id_) if 0 <= id_ < self.size else None
+        return f"<id {id_}>" if piece is None else piece
+
+    def encode(self, text: str, *, automatic_tokens: bool = False) -> list[int]:
+        """Reads markers in the text as control tokens, as every other server does."""
+        # The batch call is the one that lets other threads run, and the fast one skips offsets.
+        ids: list[int] = self.reference.encode_batch_fast([text], add_special_tokens=automatic_tokens)[0].ids
+        return ids
+
+    def bytes_of(self, id_: int) -> bytes:
+        """A model may have spare rows beyond its tokenizer. They read as U+FFFD."""
+        return self.table[id_] if 0 <= id_ < self.size else "\ufffd".encode()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.bytes_of, ids)).decode(errors="replace")
+
+    def text_of(self, ids: Iterable[int]) -> str:
+        """Decodes a whole text, without the space that the tokenizer put before it."""
+        text = self.decode(ids)
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def spell(self, data: bytes) -> list[int]:
+        """Ordinary ids for these bytes, longest first."""
+        ids, start = [], 0
+        while start < len(data):
+            ends = range(min(len(data), start + 64), start, -1)
+            end = next((end for end in ends if data[start:end] in self._ids_by_bytes), None)
+            if end is not None:
+                ids.append(self._ids_by_bytes[data[start:end]])
+            start = end or start + 1
+        return ids
+
+    @cached_property
+    def _ids_by_bytes(self) -> dict[bytes, int]:
+        return {data: id_ for id_, data in enumerate(self.table) if id_ not in self.added}
+
+
+def _byte_level_reader() -> Callable[[str], bytes]:
+    """Byte-level BPE shows the 188 printable bytes as themselves, and the rest as U+0100 onwards."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    hidden = {256 + index: byte for index, byte in enumerate(sorted(set(range(256)) - printable))}
+
+    def read(piece: str) -> bytes:
+        try:
+            return piece.translate(hidden).encode("latin-1")
+        except UnicodeEncodeError:
+            return piece.encode()
+
+    return read
+
+
+def _piece_reader(byte_fallback: bool) -> Callable[[str], bytes]:
+    def read(piece: str) -> bytes:
+        if byte_fallback and (match := _BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        return piece.replace("▁", " ").encode()
+
+    return read

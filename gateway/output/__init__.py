@@ -1,0 +1,1 @@
+"""From the ids that the model wrote to a reply."""

@@ -1,0 +1,1 @@
+"""From a conversation to the ids that the model gets."""

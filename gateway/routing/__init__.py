@@ -1,0 +1,1 @@
+"""Replicas: their health, the choice between them, admission and failover."""

@@ -1,0 +1,129 @@
+"""Prometheus metrics. Label values come from the configuration or from the fixed sets here."""
+
+import os
+from itertools import product
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+    multiprocess,
+)
+
+NONE = "none"  # the model or backend of a request that never got one
+STATUSES = (200, 400, 401, 403, 404, 408, 413, 429, 499, 500, 502, 503, 504)
+FINISH_REASONS = ("stop", "length", "tool_calls")
+CAUSES = ("request_limit", "configured_limit", "context_window", "backend_limit")
+CUTS = ("text", "json", "tool_call", "reasoning")
+STATES = ("starting", "ready", "down", "quarantined")
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.2)
+_TOKENS = (4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 131072)
+_SHARES = (0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 1)
+
+
+class Metrics:
+    """Has its own registry, since vLLM fills the default one."""
+
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        self._backends: dict[tuple[str, str], BackendMetrics] = {}
+        ProcessCollector(registry=registry)
+        where = ("model", "backend")
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"gateway_{name}_total", about, labels, registry=registry)
+
+        def gauge(name: str, about: str, *labels: str, summed: bool = False) -> Gauge:
+            return Gauge(
+                f"gateway_{name}",
+                about,
+                labels,
+                registry=registry,
+                multiprocess_mode="livesum" if summed else "livemin",
+            )
+
+        def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"gateway_{name}", about, where, registry=registry, buckets=buckets)
+
+        self.requests = counter("requests", "Requests, by how they ended.", *where, "status")
+        self.finishes = counter("finish_reasons", "Finished choices.", *where, "finish_reason")
+        self.truncations = counter("truncations", "Choices cut by a limit.", *where, "cause", "cut")
+        self.tokens = counter("tokens", "Tokens read, written and found cached.", *where, "kind")
+        self.mismatches = counter("token_mismatches", "Prompts that a backend counted differently.", *where)
+        self.failovers = counter("failovers", "Generations moved off a failing backend.", *where, "kind")
+        self.reloads = counter("config_reloads", "Reloads of the configuration file.", "result")
+        self.redis_failures = counter("redis_failures", "Limit checks that Redis did not answer.")
+        self.verified = gauge("tokenizer_verified", "1 if verified, with no replica quarantined.", *where)
+        self.replicas = gauge("replicas", "Replicas in each state.", *where, "state")
+        self.in_flight = gauge("in_flight_requests", "Generations running.", *where, summed=True)
+        self.capacity = gauge("capacity_requests", "Generations that ready replicas admit.", *where, summed=True)
+        self.queued = gauge("queued_requests", "Generations waiting for a replica.", "model", summed=True)
+        self.duration = histogram("request_duration_seconds", "From arrival to the last byte.", _SECONDS)
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.", _SECONDS)
+        self.per_token = histogram("time_per_output_token_seconds", "A choice's mean pace.", _TOKEN_SECONDS)
+        self.output = histogram("output_tokens", "Length of finished choices.", _TOKENS)
+        self.budget_used = histogram("output_budget_used_ratio", "A choice's length over its limit.", _SHARES)
+        for result in ("applied", "refused"):
+            self.reloads.labels(result)
+        self.count_refusals_from_zero(NONE)
+
+    def count_refusals_from_zero(self, model: str) -> None:
+        for status in STATUSES:
+            self.requests.labels(model, NONE, status)
+
+    def of(self, model: str, backend: str) -> "BackendMetrics":
+        if (model, backend) not in self._backends:
+            self._backends[model, backend] = BackendMetrics(self, model, backend)
+        return self._backends[model, backend]
+
+    def render(self) -> bytes:
+        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+            return generate_latest(self._registry)
+        all_workers = CollectorRegistry()
+        multiprocess.MultiProcessCollector(all_workers)  # type: ignore[no-untyped-call]
+        return generate_latest(all_workers)
+
+
+class BackendMetrics:
+    """One backend's series. All exist from the start, so that the first event shows in a rate."""
+
+    def __init__(self, metrics: Metrics, model: str, backend: str) -> None:
+        self._metrics = metrics
+        self._where = where = (model, backend)
+        self.requests = {status: metrics.requests.labels(*where, status) for status in STATUSES}
+        self.finishes = {reason: metrics.finishes.labels(*where, reason) for reason in FINISH_REASONS}
+        self.truncations = {why: metrics.truncations.labels(*where, *why) for why in product(CAUSES, CUTS)}
+        self.prompt_tokens = metrics.tokens.labels(*where, "prompt")
+        self.completion_tokens = metrics.tokens.labels(*where, "completion")
+        self.cached_tokens = metrics.tokens.labels(*where, "cached")
+        self.mismatches = metrics.mismatches.labels(*where)
+        self.retries = metrics.failovers.labels(*where, "retry")
+        self.resumes = metrics.failovers.labels(*where, "resume")
+        self.in_flight = metrics.in_flight.labels(*where)
+        self.duration = metrics.duration.labels(*where)
+        self.first_token = metrics.first_token.labels(*where)
+        self.per_token = metrics.per_token.labels(*where)
+        self.output = metrics.output.labels(*where)
+        self.budget_used = metrics.budget_used.labels(*where)
+
+    def show_replicas(self, states: list[str], capacity: int, verified: bool) -> None:
+        for state in STATES:
+            self._metrics.replicas.labels(*self._where, state).set(states.count(state))
+        self._metrics.capacity.labels(*self._where).set(capacity)
+        self._metrics.verified.labels(*self._where).set(verified)
+
+    def forget_replicas(self) -> None:
+        """A backend that was removed must not look unverified for ever."""
+        self.show_replicas([], 0, verified=True)
+        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:  # series in the shared files cannot be removed
+            self._metrics.verified.remove(*self._where)
+            self._metrics.capacity.remove(*self._where)
+            for state in STATES:
+                self._metrics.replicas.remove(*self._where, state)

@@ -1,0 +1,1 @@
+"""Checks of a model's files, its pinned ids and its live replicas."""
