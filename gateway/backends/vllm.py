@@ -124,7 +124,7 @@ def _params(generation: Generation) -> Any:
     return SamplingParams(
         **sampling_arguments(generation),
         detokenize=False,
-        output_kind=RequestOutputKind.DELTA if generation.streamed else RequestOutputKind.FINAL_ONLY,
+        output_kind=RequestOutputKind.DELTA,
         structured_outputs=None if schema is None else StructuredOutputsParams(json=for_guidance(schema)),
     )
 

@@ -1,0 +1,182 @@
+"""How each family of models writes a tool call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from gateway.backends.base import Schema
+from gateway.output.scanner import MalformedError, Reading, Scanner
+
+FORCED_KEY = "tool_calls"
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+class Calls(Protocol):
+    """Where a format reports what it has read."""
+
+    tools: Mapping[str, Schema]
+
+    def begin_call(self, name: str) -> None: ...
+    def add_arguments(self, text: str) -> None: ...
+    def end_call(self) -> None: ...
+
+
+class Format(Struct, frozen=True):
+    read: Callable[[Scanner, Calls], Reading[None]]
+    opener: str | None = None  # None: calls can only begin the reply
+    first_signs: tuple[str, ...] = ("{",)
+
+
+def _json_call(text: Scanner, calls: Calls, *, known_names_only: bool = False) -> Reading[None]:
+    """{"name": ..., "arguments": ...}, in either order."""
+    name = None
+    arguments = None  # "" once they have been passed on
+    yield from text.expect("{")
+    while True:
+        key = yield from text.read_string()
+        yield from text.expect(":")
+        yield from text.skip_space()
+        if key == "name" and name is None:
+            name = yield from text.read_string()
+            if not name or (known_names_only and name not in calls.tools):
+                raise MalformedError
+            calls.begin_call(name)
+        elif key in ("arguments", "parameters") and arguments is None:
+            if text.unread[0] == '"':  # some models quote the object, as OpenAI's API does
+                arguments = yield from text.read_string()
+            elif name is None:
+                arguments = yield from text.read_json()
+            else:
+                yield from text.copy_json(calls.add_arguments)
+                arguments = ""
+        elif known_names_only and name is None and key != "type":
+            raise MalformedError
+        else:
+            yield from text.read_json()
+        if name is not None and arguments:
+            calls.add_arguments(arguments)
+            arguments = ""
+        yield from text.skip_space()
+        if (yield from text.accept("}")):
+            break
+        yield from text.expect(",")
+    if name is None:
+        raise MalformedError
+    if arguments is None:
+        calls.add_arguments("{}")
+    calls.end_call()
+
+
+def _json_list(text: Scanner, calls: Calls) -> Reading[None]:
+    yield from text.expect("[")
+    while True:
+        yield from _json_call(text, calls)
+        yield from text.skip_space()
+        if not (yield from text.accept(",")):
+            break
+    yield from text.expect("]")
+
+
+def _hermes(text: Scanner, calls: Calls) -> Reading[None]:
+    while True:
+        yield from _json_call(text, calls)
+        yield from text.skip_space()
+        if text.unread[0] != "{":
+            break
+    yield from text.expect("</tool_call>")
+
+
+def _llama3(text: Scanner, calls: Calls) -> Reading[None]:
+    """Bare JSON, which only its name tells from an answer that happens to be JSON."""
+    yield from text.accept("<|python_tag|>")
+    while True:
+        yield from _json_call(text, calls, known_names_only=True)
+        yield from text.skip_space()
+        if not (yield from text.accept(";")) and text.unread[:1] != "{":
+            raise MalformedError
+
+
+def _mistral(text: Scanner, calls: Calls) -> Reading[None]:
+    yield from text.skip_space()
+    if text.unread[0] == "[":
+        yield from _json_list(text, calls)
+        return
+    name = yield from text.read_until("[ARGS]")  # the form of Mistral Small 3.2 and later
+    calls.begin_call(name.partition("[CALL_ID]")[0])
+    yield from text.skip_space()
+    yield from text.copy_json(calls.add_arguments)
+    calls.end_call()
+
+
+def _qwen3_coder(text: Scanner, calls: Calls) -> Reading[None]:
+    """XML with bare values, which the tool's schema turns into JSON."""
+    yield from text.expect("<function=")
+    name = yield from text.read_until(">")
+    calls.begin_call(name)
+    properties = calls.tools.get(name, {}).get("properties")
+    calls.add_arguments("{")
+    separator = ""
+    while True:
+        yield from text.skip_space()
+        if not (yield from text.accept("<parameter=")):
+            break
+        key = yield from text.read_until(">")
+        yield from text.accept("\n")
+        calls.add_arguments(f"{separator}{_quoted(key)}: ")
+        separator = ", "
+        types = _types(properties.get(key) if isinstance(properties, dict) else None)
+        ends = ("\n</parameter>", "</parameter>")
+        if types == {"string"}:
+            calls.add_arguments('"')
+            yield from text.copy_until(ends, lambda piece: calls.add_arguments(_quoted(piece)[1:-1]))
+            calls.add_arguments('"')
+        else:
+            calls.add_arguments(_typed((yield from text.read_until(*ends)), types))
+    yield from text.expect("</function>")
+    calls.add_arguments("}")
+    calls.end_call()
+    yield from text.expect("</tool_call>")
+
+
+def _types(schema: Any) -> set[str]:
+    """Empty if the schema does not say."""
+    if not isinstance(schema, dict):
+        return {"string"}
+    if isinstance(options := schema.get("anyOf") or schema.get("oneOf"), list):
+        return {kind for option in options for kind in _types(option) or {"any"}}
+    declared = schema.get("type", [])
+    return set(map(str, declared if isinstance(declared, list) else [declared]))
+
+
+def _typed(value: str, types: set[str]) -> str:
+    bare = _PYTHON_WORDS.get(value.strip(), value.strip())
+    if types == {"string", "null"} and bare != "null":
+        return _quoted(value)
+    try:
+        msgspec.json.decode(bare)
+    except (msgspec.DecodeError, RecursionError):
+        return _quoted(value)
+    return bare
+
+
+def _quoted(text: str) -> str:
+    return msgspec.json.encode(text).decode()
+
+
+def _forced(text: Scanner, calls: Calls) -> Reading[None]:
+    """What `tool_choice`'s grammar makes every model write: {"tool_calls": [...]}."""
+    for literal in ("{", f'"{FORCED_KEY}"', ":"):
+        yield from text.expect(literal)
+    yield from _json_list(text, calls)
+    yield from text.expect("}")
+
+
+FORMATS = {
+    "hermes": Format(_hermes, "<tool_call>"),
+    "qwen3-coder": Format(_qwen3_coder, "<tool_call>"),
+    "mistral": Format(_mistral, "[TOOL_CALLS]"),
+    "llama3": Format(_llama3, first_signs=("{", "<")),
+    "forced": Format(_forced),
+}

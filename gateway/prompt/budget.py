@@ -1,0 +1,45 @@
+"""How many tokens a generation may write, and who set that limit."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gateway.backends.base import EngineInfo
+
+Cause = Literal["request_limit", "configured_limit", "context_window", "backend_limit"]
+
+
+class Budget(Struct, frozen=True):
+    tokens: int
+    cause: Cause
+
+
+class Window(Struct, frozen=True):
+    """What one replica has room for."""
+
+    context_length: int
+    max_prompt_tokens: int
+    max_grammar_tokens: int | None
+    is_shared: bool  # False for an encoder and a decoder, which each have the whole length
+
+    @classmethod
+    def of(cls, engine: EngineInfo, configured: int | None, is_encoder_decoder: bool) -> "Window":
+        length = min(engine.context_length, configured or engine.context_length)
+        max_prompt = min(length if is_encoder_decoder else length - 1, engine.max_prompt_tokens or length)
+        return cls(length, max_prompt, engine.max_grammar_tokens, not is_encoder_decoder)
+
+    def room_after(self, prompt_tokens: int) -> int:
+        return self.context_length - prompt_tokens if self.is_shared else self.context_length
+
+
+def budget_for(
+    window: Window, prompt_tokens: int, requested: int | None, configured: int | None, has_grammar: bool
+) -> Budget:
+    """The smallest limit. Of equal ones, the first here is named."""
+    limits: tuple[tuple[int | None, Cause], ...] = (
+        (requested, "request_limit"),
+        (configured, "configured_limit"),
+        (window.room_after(prompt_tokens), "context_window"),
+        (window.max_grammar_tokens if has_grammar else None, "backend_limit"),
+    )
+    return min((Budget(tokens, cause) for tokens, cause in limits if tokens is not None), key=lambda b: b.tokens)

@@ -1,0 +1,25 @@
+"""A conversation in the shape that chat templates read."""
+
+from typing import Any
+
+from msgspec import Struct
+
+# role and content, and perhaps name, reasoning_content, tool_call_id, or tool_calls with parsed arguments
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+
+class Conversation(Struct, frozen=True):
+    messages: list[Message]
+    tools: list[Tool] | None = None
+    template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+def tool_call(id_: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def is_instruction(message: Message) -> bool:
+    return message["role"] in ("system", "developer")

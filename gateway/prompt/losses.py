@@ -1,0 +1,27 @@
+"""Tells whether a tokenizer drops or changes any character of a text."""
+
+import unicodedata
+from collections.abc import Iterable
+
+from gateway.model.vocabulary import Vocabulary
+
+
+class LossFinder:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.lost_ascii = [text for text in (*map(chr, range(128)), "  ") if not self._survive([text])]
+
+    def loses(self, text: str) -> bool:
+        if any(lost in text for lost in self.lost_ascii):
+            return True
+        return not text.isascii() and not self._survive(c for c in set(text) if not c.isascii())
+
+    def _survive(self, characters: Iterable[str]) -> bool:
+        """Equal after NFC, which Qwen applies and which changes no meaning."""
+        text = f"a {' a '.join(f'b{each}b' for each in characters)} a"
+        decoded = self._vocabulary.text_of(self._vocabulary.encode(text))
+        return same_text(decoded.lstrip(" "), text)
+
+
+def same_text(left: str, right: str) -> bool:
+    return unicodedata.normalize("NFC", left) == unicodedata.normalize("NFC", right)

@@ -1,0 +1,92 @@
+"""Control tokens, and the guard that keeps a user's text from becoming one.
+
+Before rendering, a guard character goes after every `<` or `[` in the request. Whatever marker stands
+whole in the rendered text is then the template's own, however the template cut or joined the user's
+strings. The guards come out again once the markers have been found.
+"""
+
+import re
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from gateway.errors import invalid
+from gateway.model.files import ModelFiles
+from gateway.model.vocabulary import Vocabulary
+
+MARKER_SHAPE = re.compile(r"<[|｜][^\s<>]{1,60}[|｜]>|<(?:start|end)_of_turn>")
+_BRACKETED = re.compile(r"<[^\s]+>|\[[^\s]+\]")
+# A template such as `'<' ~ key ~ '>'` can build a marker from a string that has no bracket.
+_ASSEMBLY = re.compile(r"""([<\[][^\w\s'"{]*)(?:['"]\s*[~+]|\{\{)""")
+# Rare, caseless and printable, so that they pass through `upper` and `repr` unchanged.
+_GUARDS = (range(0xA000, 0xA48D), range(0x20000, 0x2A6D7))
+
+
+class Markers:
+    def __init__(self, vocabulary: Vocabulary, files: ModelFiles, template_source: str) -> None:
+        named = {files.special_token(f"{role}_token") for role in ("bos", "eos", "pad", "unk")}
+        self.ids: dict[str, int] = {
+            token.content: id_
+            for id_, token in vocabulary.reference.get_added_tokens_decoder().items()
+            if len(token.content) > 1
+            and (
+                token.special
+                or token.content in named
+                or MARKER_SHAPE.fullmatch(token.content)
+                or (_BRACKETED.fullmatch(token.content) and token.content in template_source)
+            )
+        }
+        self.pattern = _any_of(list(self.ids))
+        self._template_source = template_source
+        # Templates look for `</think>` and the like whether or not it is a token, so `<` is always guarded.
+        self._openers = {"<"} | {text[0] for text in self.ids if not _is_wordlike(text[0])}
+        self._wordlike = [text for text in self.ids if _is_wordlike(text[0])]
+        endings = {
+            re.sub(r"\W+$", "", text.removeprefix(start))
+            for start in set(_ASSEMBLY.findall(template_source))
+            for text in self.ids
+            if text.startswith(start)
+        }
+        self._completes_a_marker = re.compile(_any_of(list(endings - {""})).pattern + r"(?!\w)").match
+
+    def choose_guard(self, request: object) -> str:
+        """A character that is in neither the request nor the template."""
+        encoded, first = msgspec.json.encode(request), chr(_GUARDS[0][0])
+        if first.encode() not in encoded and first not in self._template_source:
+            return first
+        used = set(encoded.decode() + self._template_source)
+        for guard in map(chr, chain(*_GUARDS)):
+            if guard not in used:
+                return guard
+        raise invalid("messages", "holds all 43,000 rare characters, of which the gateway needs one to be free")
+
+    def guard_text(self, text: str, guard: str) -> str:
+        for opener in self._openers:
+            text = text.replace(opener, opener + guard)
+        for marker in self._wordlike:
+            text = text.replace(marker, marker[0] + guard + marker[1:])
+        return text
+
+    def guard(self, value: Any, guard: str) -> Any:
+        """Guards every string in a JSON value, keys included."""
+        if isinstance(value, str):
+            return self.guard_text(value, guard)
+        if isinstance(value, list):
+            return [self.guard(each, guard) for each in value]
+        if isinstance(value, dict):
+            return {self._guard_key(key, guard): self.guard(each, guard) for key, each in value.items()}
+        return value
+
+    def _guard_key(self, key: str, guard: str) -> str:
+        return (guard if self._completes_a_marker(key) else "") + self.guard_text(key, guard)
+
+
+def _is_wordlike(character: str) -> bool:
+    return character.isalnum() or character.isspace()
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    """Longest first, as the tokenizer matches them. One group, so that `split` keeps them."""
+    alternatives = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    return re.compile(f"({alternatives or '(?!)'})")

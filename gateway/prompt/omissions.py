@@ -1,0 +1,68 @@
+"""Finds the messages that a template would leave out.
+
+Looking for a message's own text would not do: templates trim and quote it, and "ok" may stand elsewhere.
+So a conversation of the same shape is rendered, with a unique word in place of each text.
+"""
+
+import re
+import threading
+
+import msgspec
+from cachetools import LRUCache
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.prompt.conversation import Conversation, Message
+from gateway.prompt.template import ChatTemplate
+
+_WORD = re.compile(r"Zq\d+[tc]\d*x")
+
+
+class Omissions(Struct, frozen=True):
+    whole: int | None = None  # the index of the first message of which nothing is left
+    partial: bool = False  # some message lost its text but kept its calls, or the other way round
+
+
+class OmissionFinder:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._by_shape: LRUCache[int, Omissions] = LRUCache(4096)
+        self._lock = threading.Lock()
+
+    def find(self, conversation: Conversation) -> Omissions:
+        shape = hash(
+            (
+                *[(m["role"], not m["content"], len(m.get("tool_calls", ()))) for m in conversation.messages],
+                bool(conversation.tools),
+                conversation.add_generation_prompt,
+                msgspec.json.encode(conversation.template_kwargs),
+            )
+        )
+        with self._lock:
+            known = self._by_shape.get(shape)
+        if known is None:
+            known = self._by_rendering(conversation)
+            with self._lock:
+                self._by_shape[shape] = known
+        return known
+
+    def _by_rendering(self, conversation: Conversation) -> Omissions:
+        stand_ins = [_stand_in(index, message) for index, message in enumerate(conversation.messages)]
+        rendered = self._template.attempt(replace(conversation, messages=[message for message, _ in stand_ins]))
+        if rendered is None:
+            return Omissions()
+        found = set(_WORD.findall(rendered))
+        whole = next((index for index, (_, words) in enumerate(stand_ins) if words and not words & found), None)
+        return Omissions(whole, any(words - found for _, words in stand_ins))
+
+
+def _stand_in(index: int, message: Message) -> tuple[Message, set[str]]:
+    text = f"Zq{index}tx" if message["content"] else ""
+    names = [f"Zq{index}c{number}x" for number in range(len(message.get("tool_calls", ())))]
+    stand_in = message | {"content": text}
+    if names:
+        stand_in["tool_calls"] = [
+            call | {"function": {"name": name, "arguments": {}}}
+            for name, call in zip(names, message["tool_calls"], strict=True)
+        ]
+    return stand_in, {text, *names} - {""}

@@ -1,0 +1,58 @@
+"""What a generation needs of a replica, and why one cannot give it."""
+
+from msgspec import Struct
+
+from gateway.backends.base import Sampling
+from gateway.errors import ApiError, invalid, unsupported
+from gateway.prompt.text_form import TextForm
+from gateway.routing.choice import Affinity
+from gateway.routing.replica import Replica
+
+
+class Demand(Struct, frozen=True, kw_only=True):
+    ids: list[int]
+    text: TextForm | None  # None: a backend that takes text cannot be given this prompt
+    sampling: Sampling
+    max_tokens: int | None
+    affinity: Affinity
+    key_name: str | None = None
+    streamed: bool = False
+    stop_strings: tuple[str, ...] = ()
+    engine_may_stop: bool = False  # the stop strings apply to all that the model writes
+    prompt_parameter: str = "messages"
+    schema_parameter: str = "response_format"
+    resumes: Replica | None = None  # the replica that began this reply, if its quantization must be kept
+
+    def prompt_tokens_on(self, replica: Replica) -> int:
+        return self.text.token_count if self.text and replica.backend.takes_text else len(self.ids)
+
+    def refusal_by(self, replica: Replica) -> ApiError | None:
+        if refusal := replica.backend.refusal(self.sampling):
+            parameter = self.schema_parameter if refusal.parameter == "schema" else refusal.parameter
+            return unsupported(parameter, f"no replica of this model can serve it: {refusal.reason}")
+        if replica.backend.takes_text and self.text is None:
+            problem = (
+                "this model's backend takes only text, and no text gives these tokens. "
+                "A typed control marker, or ids that the tokenizer would not produce, can cause this"
+            )
+            return invalid(self.prompt_parameter, problem, "not_expressible_as_text")
+        if self.resumes and self.resumes.config.quantization != replica.config.quantization:
+            return invalid(None, "the other replicas have another quantization")
+        window, tokens = replica.window, self.prompt_tokens_on(replica)
+        if window and tokens > window.max_prompt_tokens:
+            return ApiError(
+                400,
+                "context_length_exceeded",
+                f"This model's maximum context length is {window.context_length} tokens, of which a prompt may "
+                f"take {window.max_prompt_tokens}. This prompt has {tokens} tokens. Shorten it"
+                + (", or set trim_history." if self.prompt_parameter != "prompt" else "."),
+                param=self.prompt_parameter,
+            )
+        rows = replica.engine.embedding_rows if replica.engine else None
+        if rows and rows < replica.backend.context.vocabulary.size and max(self.ids) >= rows:
+            return invalid(self.prompt_parameter, f"has a token beyond the model's {rows} embeddings")
+        return None
+
+    def has_full_room_on(self, replica: Replica) -> bool:
+        window = replica.window
+        return window is None or window.room_after(self.prompt_tokens_on(replica)) >= (self.max_tokens or 1)

@@ -1,0 +1,110 @@
+"""The replicas of one entry under `backends`: one, or one for each address of a DNS name."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gateway.backends import create_backend
+from gateway.backends.base import BackendContext
+from gateway.config.schema import BackendConfig, ModelConfig
+from gateway.prompt.prompter import Prompter
+from gateway.routing.discovery import resolve
+from gateway.routing.replica import Replica
+from gateway.routing.supervisor import Supervisor
+from gateway.telemetry.logs import log
+from gateway.telemetry.metrics import BackendMetrics
+from gateway.verify.report import failures
+
+
+class ReplicaGroup:
+    def __init__(
+        self,
+        name: str,
+        config: BackendConfig,
+        model: ModelConfig,
+        prompter: Prompter,
+        metrics: BackendMetrics,
+        workers: int,
+        changed: Callable[[], None],
+    ) -> None:
+        self.name = name
+        self.config = config
+        self.metrics = metrics
+        self._model = model
+        self._prompter = prompter
+        self._workers = workers
+        self._changed = changed
+        self._members: dict[str | None, tuple[Supervisor, asyncio.Task[None]]] = {}
+        self._leaving: set[asyncio.Task[None]] = set()
+        self._resolved = asyncio.Event()
+        self._following = asyncio.create_task(self._follow_dns()) if config.discover else None
+        if not config.discover:
+            self._add(config.url)
+            self._resolved.set()
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [supervisor.replica for supervisor, _ in self._members.values()]
+
+    async def first_verdicts(self) -> None:
+        await self._resolved.wait()
+        for supervisor, _ in list(self._members.values()):
+            await supervisor.has_verdict.wait()
+
+    def reconfigure(self, model: ModelConfig) -> None:
+        self._model = model
+        for supervisor, _ in self._members.values():
+            supervisor.model = model
+            if engine := supervisor.replica.engine:
+                supervisor.replica.describe(engine, model.context_length)
+
+    def publish(self) -> None:
+        states = [replica.state for replica in self.replicas]
+        capacity = sum(replica.capacity for replica in self.replicas if replica.state == "ready")
+        verified = "quarantined" not in states and any(r.findings and not failures(r.findings) for r in self.replicas)
+        self.metrics.show_replicas([*states], capacity, verified)
+
+    async def close(self) -> None:
+        """Each replica is closed once its generations have ended."""
+        if self._following:
+            self._following.cancel()
+        for url in list(self._members):
+            self._remove(url)
+        await asyncio.gather(*self._leaving)
+
+    def _add(self, url: str | None) -> None:
+        prompter = self._prompter
+        context = BackendContext(replace(self.config, url=url), self._model, prompter.files, prompter.vocabulary)
+        replica = Replica(self.name, create_backend(context), self.metrics, self._workers)
+        supervisor = Supervisor(replica, prompter, self._model, self._changed)
+        self._members[url] = supervisor, asyncio.create_task(supervisor.run())
+
+    def _remove(self, url: str | None) -> None:
+        supervisor, supervising = self._members.pop(url)
+        supervising.cancel()
+        supervisor.has_verdict.set()
+        leaving = asyncio.create_task(_close_when_idle(supervisor.replica))
+        self._leaving.add(leaving)
+        leaving.add_done_callback(self._leaving.discard)
+
+    async def _follow_dns(self) -> None:
+        known = None
+        while True:
+            urls = await resolve(self.config.url or "")
+            if urls is not None and urls != known:
+                known = urls
+                log.info("replicas_discovered", model=self._model.name, backend=self.name, urls=sorted(urls))
+                for gone in set(self._members) - urls:
+                    self._remove(gone)
+                for new in urls - set(self._members):
+                    self._add(new)
+                self._changed()
+            self._resolved.set()
+            await asyncio.sleep(self._model.routing.health_interval_seconds)
+
+
+async def _close_when_idle(replica: Replica) -> None:
+    while replica.in_flight:
+        await asyncio.sleep(0.1)
+    await replica.backend.close()

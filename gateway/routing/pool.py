@@ -1,0 +1,167 @@
+"""A model's replicas and the queue before them. It hands out slots, taking turns between keys."""
+
+import asyncio
+from collections import deque
+from collections.abc import Collection
+
+from prometheus_client import Gauge
+
+from gateway.config.schema import RoutingConfig
+from gateway.errors import ApiError, too_many_requests
+from gateway.routing.choice import Chooser
+from gateway.routing.demand import Demand
+from gateway.routing.replica import Replica
+
+
+class _Ticket:
+    def __init__(self, demand: Demand, tried: Collection[Replica]) -> None:
+        self.demand = demand
+        self.tried = tried
+        self.candidates: list[Replica] = []
+        self.granted: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
+
+
+class Pool:
+    """No waiting request can use a slot that is free, so a new one may take it without queueing."""
+
+    def __init__(self, config: RoutingConfig, queued: Gauge, workers: int = 1) -> None:
+        self.config = config
+        self.replicas: list[Replica] = []
+        self.waiting = 0
+        self._workers = workers
+        self._gauge = queued
+        self._chooser = Chooser()
+        self._queues: dict[str | None, deque[_Ticket]] = {}  # in the order of their next turn
+
+    def refuse_if_overloaded(self, key_name: str | None) -> None:
+        """Asked before a prompt is encoded, so that a refusal costs next to nothing."""
+        if self._is_full() and not self._has_free_slot() and self._longer_queue_than(key_name) is None:
+            raise self._overloaded("its queue is full")
+
+    async def acquire(self, demand: Demand, tried: Collection[Replica] = ()) -> Replica:
+        candidates = self._candidates(demand, tried)
+        if replica := self._take_slot(demand, candidates):
+            return replica
+        ticket = _Ticket(demand, tried)
+        ticket.candidates = candidates
+        self._enqueue(ticket)
+        try:
+            async with asyncio.timeout(self.config.queue_timeout_seconds):
+                return await ticket.granted
+        except (TimeoutError, asyncio.CancelledError) as error:
+            if ticket in self._queues.get(demand.key_name, ()):
+                self._dequeue(ticket)
+            elif not ticket.granted.cancelled() and not ticket.granted.exception():
+                self.release(ticket.granted.result())  # granted in the same instant
+            if isinstance(error, TimeoutError):
+                raise self._overloaded(f"none came free in {self.config.queue_timeout_seconds:g} s") from None
+            raise
+
+    def release(self, replica: Replica) -> None:
+        replica.in_flight -= 1
+        replica.metrics.in_flight.dec()
+        self._dispatch()
+
+    def reconsider(self) -> None:
+        """After a replica came, went or changed its state."""
+        for ticket in [ticket for queue in self._queues.values() for ticket in queue]:
+            try:
+                ticket.candidates = self._candidates(ticket.demand, ticket.tried)
+            except ApiError as error:
+                self._refuse(ticket, error)
+        self._dispatch()
+
+    def _candidates(self, demand: Demand, tried: Collection[Replica]) -> list[Replica]:
+        refusals = {replica: demand.refusal_by(replica) for replica in self.replicas}
+        able = [replica for replica, refusal in refusals.items() if refusal is None]
+        ready = [replica for replica in able if replica.state == "ready"]
+        if not ready:
+            raise _why_not(refusals)
+        if len(ready) > 1:
+            ready = [replica for replica in ready if replica not in tried] or ready
+            ready = [replica for replica in ready if not replica.suspect] or ready
+            ready = [replica for replica in ready if demand.has_full_room_on(replica)] or ready
+        return ready
+
+    def _take_slot(self, demand: Demand, candidates: list[Replica]) -> Replica | None:
+        tiers = [replica.config.tier for replica in candidates if replica.in_flight < replica.capacity]
+        if not tiers:
+            return None
+        lowest = min(tiers)
+        replica = self._chooser.choose(demand.affinity, [r for r in candidates if r.config.tier == lowest])
+        replica.in_flight += 1
+        replica.metrics.in_flight.inc()
+        return replica
+
+    def _dispatch(self) -> None:
+        while self.waiting and self._has_free_slot() and self._grant_one():
+            pass
+
+    def _grant_one(self) -> bool:
+        for key_name, queue in self._queues.items():
+            for ticket in queue:
+                if not ticket.granted.done() and (replica := self._take_slot(ticket.demand, ticket.candidates)):
+                    self._queues[key_name] = self._queues.pop(key_name)  # to the back of the line
+                    self._dequeue(ticket)
+                    ticket.granted.set_result(replica)
+                    return True
+        return False
+
+    def _enqueue(self, ticket: _Ticket) -> None:
+        key_name = ticket.demand.key_name
+        if ticket.tried:  # it was admitted once, and its client may be in the middle of a reply
+            self._queues = {key_name: self._queues.pop(key_name, deque()), **self._queues}
+            self._queues[key_name].appendleft(ticket)
+        else:
+            if self._is_full():
+                longest = self._longer_queue_than(key_name)
+                if longest is None:
+                    raise self._overloaded("its queue is full")
+                self._refuse(longest[-1], self._overloaded("this key has more than its share of the queue"))
+            self._queues.setdefault(key_name, deque()).append(ticket)
+        self.waiting += 1
+        self._gauge.inc()
+
+    def _dequeue(self, ticket: _Ticket) -> None:
+        queue = self._queues[ticket.demand.key_name]
+        queue.remove(ticket)
+        if not queue:
+            del self._queues[ticket.demand.key_name]
+        self.waiting -= 1
+        self._gauge.dec()
+
+    def _refuse(self, ticket: _Ticket, error: ApiError) -> None:
+        self._dequeue(ticket)
+        if not ticket.granted.done():
+            ticket.granted.set_exception(error)
+
+    def _is_full(self) -> bool:
+        return self.waiting * self._workers >= self.config.queue_size
+
+    def _has_free_slot(self) -> bool:
+        return any(replica.state == "ready" and replica.in_flight < replica.capacity for replica in self.replicas)
+
+    def _longer_queue_than(self, key_name: str | None) -> deque[_Ticket] | None:
+        longest = max(self._queues.values(), key=len, default=deque())
+        is_longer = len(longest) > len(self._queues.get(key_name, ())) + 1
+        return longest if is_longer and not longest[-1].tried else None
+
+    def _overloaded(self, why: str) -> ApiError:
+        if not any(replica.state == "ready" for replica in self.replicas):
+            return _unavailable(self.replicas)
+        return too_many_requests(f"All replicas of this model are busy, and {why}.", 1)
+
+
+def _why_not(refusals: dict[Replica, ApiError | None]) -> ApiError:
+    """A 400 only if the request would also fail with every known replica up."""
+    able = [replica for replica, refusal in refusals.items() if refusal is None]
+    refused = [(replica, refusal) for replica, refusal in refusals.items() if refusal]
+    if not refused or any(replica.window or replica.state == "starting" for replica in able):
+        return _unavailable(able)
+    return max(refused, key=lambda pair: pair[0].window.max_prompt_tokens if pair[0].window else 0)[1]
+
+
+def _unavailable(replicas: list[Replica]) -> ApiError:
+    states = ", ".join(sorted({f"{replica.name} is {replica.state}" for replica in replicas})) or "none is known"
+    message = f"No replica can serve this request now: {states}. /admin/status has the reason."
+    return ApiError(503, "no_replica_available", message, headers={"retry-after": "5"})

@@ -1,0 +1,48 @@
+"""One engine that can take traffic, and what is known of it."""
+
+import asyncio
+from typing import Literal
+
+from gateway.backends.base import Backend, EngineInfo
+from gateway.prompt.budget import Window
+from gateway.telemetry.metrics import BackendMetrics
+from gateway.verify.report import Finding
+
+State = Literal["starting", "ready", "down", "quarantined"]
+
+
+class Replica:
+    def __init__(self, name: str, backend: Backend, metrics: BackendMetrics, workers: int = 1) -> None:
+        self.name = name  # of its backend in the configuration; discovered replicas share it
+        self.backend = backend
+        self.config = config = backend.context.config
+        self.metrics = metrics
+        # The same in every gateway process, so that all rank the replicas alike.
+        self.identity = (config.url or name).encode()
+        self.state: State = "starting"
+        self.problem: str | None = None
+        self.findings: list[Finding] = []
+        self.engine: EngineInfo | None = None
+        self.window: Window | None = None
+        self.capacity = 0
+        self.in_flight = 0
+        self.suspect = False  # a request failed here, and the replica has not been looked at since
+        self.miscounted = False
+        self.attention = asyncio.Event()
+        self._workers = workers
+
+    def describe(self, engine: EngineInfo, configured_context: int | None) -> None:
+        self.engine = engine
+        self.window = Window.of(engine, configured_context, self.backend.context.files.is_encoder_decoder)
+        limit = self.config.max_concurrency or engine.slots or self.backend.default_concurrency
+        self.capacity = max(1, limit // self._workers)
+
+    def report_failure(self) -> None:
+        """Only a check of the replica's own can eject it, so one bad request never does."""
+        self.suspect = True
+        self.attention.set()
+
+    def report_miscount(self) -> None:
+        self.metrics.mismatches.inc()
+        self.miscounted = True
+        self.attention.set()

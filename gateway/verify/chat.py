@@ -1,0 +1,169 @@
+"""Checks of the chat template against the tokenizer."""
+
+from gateway.prompt.conversation import Conversation, Message, tool_call
+from gateway.prompt.markers import MARKER_SHAPE
+from gateway.prompt.prompter import Prompter
+from gateway.prompt.template import PROBE_TOOL
+from gateway.verify.report import Difference, Finding
+
+_NO_TEMPLATE = "there is no chat template, so the model serves completions only"
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def chat_probe(text: str = "Hi") -> Conversation:
+    return Conversation([_said("user", text), _said("assistant", "Hello"), _said("user", "Thanks")])
+
+
+_WITH_SYSTEM = Conversation([_said("system", "Be brief."), _said("user", "Hi")])
+_WITH_TOOLS = Conversation(
+    [
+        _said("user", "Hi"),
+        _said("assistant", "") | {"tool_calls": [tool_call("a" * 9, "probe_tool", {"zone": "UTC"})]},
+        _said("tool", "Noon") | {"tool_call_id": "a" * 9},
+    ],
+    [PROBE_TOOL],
+)
+
+
+def _rendered(prompter: Prompter) -> str:
+    return (prompter.template and prompter.template.attempt(chat_probe())) or ""
+
+
+def check_markers(prompter: Prompter) -> Finding:
+    vocabulary, template, ids = prompter.vocabulary, prompter.template, prompter.markers.ids
+    others = [template.attempt(each) or "" for each in (_WITH_SYSTEM, _WITH_TOOLS)] if template else []
+    renderings = [_rendered(prompter), *others]
+    for marker in MARKER_SHAPE.findall(" ".join(renderings)):
+        if marker not in ids:
+            return Finding(
+                "markers",
+                "failed",
+                f"the template writes {marker}, which is not a token",
+                marker,
+                Difference.between(vocabulary, [], vocabulary.encode(marker)),
+                "The template is another model's, or the tokenizer lacks the fine-tune's added tokens.",
+                "Use the model's own template and tokenizer. If it was trained on spelt-out markers, "
+                "add `markers` to `accept`.",
+            )
+    # A BOS at the very start has nothing before it. Without a template, callers write the markers.
+    written = {marker for text in renderings for marker in prompter.markers.pattern.findall(text, 1)}
+    written = written if template else set(ids)
+    for marker in sorted(ids, key=lambda marker: marker not in written):
+        for before in ("", "x", " ", "\n"):
+            actual = vocabulary.encode(before + marker)
+            if actual.count(ids[marker]) != 1 and ids[marker] != vocabulary.unknown_id:
+                return Finding(
+                    "markers",
+                    "failed" if marker in written else "warning",
+                    f"{marker} is not one token after {before!r}",
+                    before + marker,
+                    Difference.between(vocabulary, [*vocabulary.encode(before), ids[marker]], actual),
+                    "The token is flagged `normalized` or `single_word`, so it is found only after a space.",
+                    "Set both flags to false for it in tokenizer.json.",
+                )
+    return Finding("markers", "passed", f"each of {len(ids)} control tokens stays whole")
+
+
+def check_unknown_token(prompter: Prompter) -> Finding:
+    vocabulary = prompter.vocabulary
+    for text in filter(None, (_rendered(prompter), "Hello, my name is")):
+        ids = vocabulary.encode(text)
+        if vocabulary.unknown_id in ids:
+            return Finding(
+                "unknown_token",
+                "failed",
+                "an ordinary prompt has the unknown token in it",
+                text,
+                Difference.between(vocabulary, ids[: ids.index(vocabulary.unknown_id or 0)], ids),
+                "The template writes something that this tokenizer cannot spell.",
+                "Use the template and the tokenizer that the model was trained with.",
+            )
+    return Finding("unknown_token", "passed", "an ordinary prompt has no unknown token")
+
+
+def check_bos(prompter: Prompter) -> Finding:
+    vocabulary, text = prompter.vocabulary, _rendered(prompter)
+    automatic = vocabulary.automatic_prefix
+    named = vocabulary.id_of(prompter.files.special_token("bos_token"))
+    ids = vocabulary.encode(text)
+    if len(automatic) > 1 and len(set(automatic)) == 1:
+        difference = Difference.between(vocabulary, automatic[:1], automatic)
+        cause, fix = "Its post-processor was applied twice.", "Use the publisher's tokenizer.json."
+        return Finding("bos", "failed", "the tokenizer adds BOS twice", "", difference, cause, fix)
+    if automatic and named is not None and automatic[0] != named:
+        return Finding(
+            "bos",
+            "failed",
+            "the tokenizer begins a text with a token that is not its bos_token",
+            "",
+            Difference.between(vocabulary, [named], automatic),
+            "tokenizer.json's post-processor and tokenizer_config.json come from different models.",
+            "Take both files from one release of the model.",
+        )
+    if prompter.has_doubled_bos(ids):
+        difference = Difference.between(vocabulary, ids[1:], ids)
+        cause, fix = "The template writes it twice. The gateway drops one.", "Remove one from the template."
+        return Finding("bos", "warning", "BOS is doubled", text, difference, cause, fix)
+    if prompter.files.tokenizer_config.get("add_bos_token") and named is not None and not automatic:
+        automatic = [named]
+    if text and not prompter.files.is_encoder_decoder and ids[: len(automatic)] != automatic:
+        return Finding(
+            "bos",
+            "failed",
+            f"the tokenizer begins every text with {vocabulary.piece(automatic[0])}, and the template does not",
+            text,
+            Difference.between(vocabulary, automatic + ids, ids),
+            "The template leaves BOS to a second encoding step, or writes another token for it.",
+            "Begin the template with {{ bos_token }}. If the model was tuned without it, add `bos` to `accept`.",
+        )
+    return Finding("bos", "passed", "prompts begin with one BOS" if automatic else "the tokenizer adds no BOS")
+
+
+def check_stop_tokens(prompter: Prompter) -> Finding:
+    vocabulary, ending = prompter.vocabulary, prompter.end_of_turn
+    if not prompter.stop_ids and not ending:
+        cause = "Neither the tokenizer's config nor the model's names an EOS."
+        fix = "Set eos_token in tokenizer_config.json."
+        return Finding("stop_tokens", "failed", "nothing would end a reply", cause=cause, fix=fix)
+    if ending and prompter.markers.ids.get(ending) not in prompter.declared_stop_ids:
+        return Finding(
+            "stop_tokens",
+            "warning",
+            f"the template ends a turn with {ending}, which the files do not name as EOS",
+            ending,
+            Difference.between(vocabulary, vocabulary.encode(ending), sorted(prompter.declared_stop_ids)),
+            "The files kept the base model's EOS. The gateway stops on both; other servers would run on.",
+            "Add it to eos_token_id in generation_config.json.",
+        )
+    names = " ".join(map(vocabulary.piece, sorted(prompter.stop_ids)))
+    return Finding("stop_tokens", "passed", f"replies end at {names}")
+
+
+def check_template(prompter: Prompter) -> Finding:
+    template, omissions = prompter.template, prompter.omissions
+    if template is None or omissions is None:
+        return Finding("template", "not checked", _NO_TEMPLATE)
+    fix = "Set `chat_template` to a file that renders every role, or to chatml."
+    if not _rendered(prompter):
+        cause = "It raises an error, or writes nothing, for user, assistant, user."
+        return Finding("template", "failed", "the template cannot render a plain chat", cause=cause, fix=fix)
+    gaps = []
+    for conversation in (chat_probe(), _WITH_SYSTEM, _WITH_TOOLS):
+        dropped = omissions.find(conversation).whole
+        if template.attempt(conversation) is None:
+            gaps.append(f"refuses {'tool' if conversation.tools else 'system'} messages")
+        elif dropped is not None and conversation.tools:
+            gaps.append("drops tool messages")
+        elif dropped is not None:
+            role = conversation.messages[dropped]["role"]
+            gaps.append(f"drops {role} messages")
+            if role != "system":
+                cause = "It has no branch for that role, or renders only the last message."
+                return Finding("template", "failed", f"the template {gaps[-1]}", _rendered(prompter), None, cause, fix)
+    if gaps:
+        cause = "It has no place for that role. A request with such a message gets a 400."
+        return Finding("template", "warning", f"the template {' and '.join(gaps)}", cause=cause, fix=fix)
+    return Finding("template", "passed", "every role reaches the prompt")

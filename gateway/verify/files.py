@@ -1,0 +1,26 @@
+"""All the checks that need no engine."""
+
+from gateway.config.schema import ModelConfig
+from gateway.prompt.prompter import Prompter
+from gateway.verify import chat, configs, round_trip
+from gateway.verify.pins import check_pins
+from gateway.verify.report import Finding, with_accepted
+
+CHECKS = (
+    configs.check_special_tokens,
+    configs.check_vocabulary_size,
+    chat.check_markers,
+    chat.check_unknown_token,
+    chat.check_bos,
+    chat.check_stop_tokens,
+    chat.check_template,
+    round_trip.check_whitespace,
+    round_trip.check_characters,
+    round_trip.check_decoding,
+    configs.check_sentencepiece,
+    configs.check_legacy,
+)
+
+
+def verify_files(prompter: Prompter, model: ModelConfig) -> list[Finding]:
+    return with_accepted([*(check(prompter) for check in CHECKS), check_pins(prompter, model.pins)], model.accept)

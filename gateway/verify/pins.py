@@ -1,0 +1,67 @@
+"""Pinned ids: what a text must encode to, from the publisher or from a day when all was well."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gateway.errors import SetupError
+from gateway.model.files import read_json
+from gateway.prompt import probes
+from gateway.prompt.prompter import Prompter
+from gateway.verify.chat import chat_probe
+from gateway.verify.report import Difference, Finding
+
+
+class Pin(Struct, frozen=True):
+    text: str
+    ids: list[int]
+
+
+def read_pins(path: str) -> list[Pin]:
+    if not Path(path).exists():
+        raise SetupError(f"{path}: no such pins file. `gateway verify --write-pins` makes it")
+    return read_json(Path(path), list[Pin])
+
+
+def check_pins(prompter: Prompter, path: str | None) -> Finding:
+    pins = read_pins(path) if path else []
+    if not pins:
+        return Finding("pins", "not checked", "the pins file is empty" if path else "there is no `pins` file")
+    vocabulary = prompter.vocabulary
+    for pin in pins:
+        actual = vocabulary.encode(pin.text)
+        if actual == pin.ids:
+            continue
+        fix = "Restore the tokenizer or its `revision`. If the change is meant, delete the pin and write it again."
+        if pin.ids == vocabulary.automatic_prefix + actual:
+            cause, fix = "The pin has the automatic BOS.", "Remove the first id from the pin."
+        elif "".join(vocabulary.decode(pin.ids).split()) == "".join(pin.text.split()):
+            cause = "The vocabulary is the same, but it splits differently: `legacy`, or the pre-tokenizer."
+        else:
+            cause = "The pinned ids spell other text here, so this is another model's tokenizer."
+        difference = Difference.between(vocabulary, pin.ids, actual)
+        return Finding("pins", "failed", "a text no longer has its pinned ids", pin.text, difference, cause, fix)
+    return Finding("pins", "passed", f"{len(pins)} texts have their pinned ids")
+
+
+def write_pins(prompter: Prompter, path: str) -> int:
+    """Adds the probes that the file lacks, and gives their number. What is there stays, notes included."""
+    file = Path(path)
+    entries = read_json(file, list[dict[str, Any]]) if file.exists() else []
+    texts = [*probes.TEXTS]
+    if prompter.template and (chat := prompter.template.attempt(chat_probe())):
+        texts.append(chat)
+        texts += [f"Hi{marker}assistant\n" for marker in dict.fromkeys(prompter.markers.pattern.findall(chat))]
+    pinned = {entry["text"] for entry in entries}
+    added = [{"text": text, "ids": prompter.vocabulary.encode(text)} for text in texts if text not in pinned]
+    lines = b",\n".join(b"  " + msgspec.json.encode(entry) for entry in entries + added)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_name(f".{file.name}.new")
+        draft.write_bytes(b"[\n" + lines + b"\n]\n")
+        draft.replace(file)
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    return len(added)

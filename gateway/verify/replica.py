@@ -1,0 +1,154 @@
+"""Checks a live replica's tokenizer against ours."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from gateway.backends.base import Backend, EngineInfo
+from gateway.config.schema import CheckName
+from gateway.errors import ApiError
+from gateway.model.files import token_ids
+from gateway.prompt import probes
+from gateway.prompt.losses import same_text
+from gateway.prompt.prompter import Prompt, Prompter
+from gateway.prompt.text_form import text_form
+from gateway.verify.chat import chat_probe
+from gateway.verify.configs import compare_sizes
+from gateway.verify.report import Difference, Finding
+
+_SAME_MODEL = "Serve the same model and revision on both sides, or set the model's `tokenizer` to the backend's."
+
+
+async def verify_tokenizer(backend: Backend, engine: EngineInfo, prompter: Prompter, window: int) -> list[Finding]:
+    prompts = _probe_prompts(prompter)
+    if backend.takes_text:
+        # Prefill costs a forward pass and must fit the context, so it gets the short probes only.
+        short = [prompt for prompt in prompts[:3] if len(prompt.ids) < window]
+        return [
+            await _check_exact("tokenize", backend.tokenize, prompter, prompts),
+            await _check_exact("prefill", backend.prefill, prompter, short),
+        ]
+    findings = await _check_vocabulary_and_splitting(backend, engine, prompter, prompts)
+    if engine.embedding_rows and (too_large := compare_sizes(prompter, engine.embedding_rows)):
+        findings.append(too_large)
+    if engine.decoder_start:
+        findings.append(_check_decoder_start(prompter, engine.decoder_start))
+    return findings
+
+
+def _probe_prompts(prompter: Prompter) -> list[Prompt]:
+    vocabulary = prompter.vocabulary
+    spread = (vocabulary.decode([id_]).strip() for id_ in range(0, vocabulary.size, 1 + vocabulary.size // 300))
+    words = " ".join(word for word in spread if word.isalpha())
+    texts = [" ".join(group) for group in (probes.WORDS, probes.WHITESPACE, probes.CHARACTERS)] + [words]
+    with suppress(ApiError):
+        return [prompter.from_conversation(chat_probe(text)) for text in texts]
+    return [prompter.from_text(text) for text in texts]
+
+
+async def _check_exact(
+    check: CheckName, ask: Callable[[str], Awaitable[list[int] | None]], prompter: Prompter, prompts: list[Prompt]
+) -> Finding:
+    """A backend that takes text must make exactly our ids of it."""
+    if not prompts:
+        return Finding(check, "not checked", "the context is too short for the probes")
+    for prompt in prompts:
+        form = text_form(prompter, prompt)
+        text = form.text if form else "".join(prompt.pieces or ())
+        actual = await ask(text)
+        if actual is None:
+            fix = "Start TGI with --enable-prefill-logprobs."
+            return Finding(check, "not checked", "the backend does not show the ids that its weights get", fix=fix)
+        if actual != prompt.ids:
+            difference = Difference.between(prompter.vocabulary, prompt.ids, actual)
+            where = "the backend" if check == "tokenize" else "the backend's model server"
+            cause, fix = _diagnosis(prompter, prompt.ids, actual)
+            return Finding(check, "failed", f"{where} makes other ids of our text", text, difference, cause, fix)
+    return Finding(check, "passed", f"{len(prompts)} probes give exactly our ids")
+
+
+def _diagnosis(prompter: Prompter, ours: list[int], theirs: list[int]) -> tuple[str, str]:
+    if theirs[1:] == ours:
+        return (
+            "The backend adds a BOS that our prompt does not have, or has already.",
+            "Give both sides the same tokenizer files, and begin the template with {{ bos_token }} if they add one.",
+        )
+    if ours[1:] == theirs:
+        return "The backend's tokenizer does not add the BOS that ours does.", _SAME_MODEL
+    if prompter.vocabulary.unknown_id in set(theirs) - set(ours):
+        return "The backend makes an unknown token, as old slow tokenizers do after a marker.", _SAME_MODEL
+    if _spell_the_same(prompter, ours, theirs):
+        return (
+            "The vocabulary is the same, but the backend splits differently: `legacy`, or its transformers version.",
+            "Give both sides the same tokenizer.json, or use a backend that takes ids.",
+        )
+    return "The backend has another model's tokenizer.", _SAME_MODEL
+
+
+def _spell_the_same(prompter: Prompter, ours: list[int], theirs: list[int]) -> bool:
+    """But for spaces and unknown tokens, which come from splitting and not from the vocabulary."""
+    vocabulary = prompter.vocabulary
+    skipped = {vocabulary.unknown_id, *vocabulary.automatic_prefix, *vocabulary.automatic_suffix}
+    left, right = ("".join(vocabulary.decode(i for i in ids if i not in skipped).split()) for ids in (ours, theirs))
+    return same_text(left, right)
+
+
+async def _check_vocabulary_and_splitting(
+    backend: Backend, engine: EngineInfo, prompter: Prompter, prompts: list[Prompt]
+) -> list[Finding]:
+    """A backend that takes ids must mean the same by them. How it would split text is never used."""
+    vocabulary = prompter.vocabulary
+    if engine.pieces and (renamed := _first_renamed_piece(prompter, engine.pieces)):
+        return [renamed]
+    splitting = Finding("splitting", "passed", f"{len(prompts)} probes give exactly our ids")
+    for prompt in prompts:
+        text = "".join(prompt.pieces or ())
+        ours, theirs = vocabulary.encode(text), await backend.tokenize(text)
+        if theirs is None:
+            splitting = Finding("splitting", "not checked", "the engine has no tokenizer")
+        elif theirs != ours:
+            difference = Difference.between(vocabulary, ours, theirs)
+            if not engine.pieces and not _spell_the_same(prompter, ours, theirs):
+                summary, cause = "the backend's ids mean other text", "It has another model's tokenizer."
+                return [Finding("vocabulary", "failed", summary, text, difference, cause, _SAME_MODEL)]
+            if splitting.status == "passed":
+                splitting = Finding(
+                    "splitting",
+                    "warning",
+                    "the engine's own tokenizer splits some text differently",
+                    text,
+                    difference,
+                    "transformers rebuilt the tokenizer, or a conversion recorded the wrong pre-tokenizer.",
+                    "None is needed: the engine gets our ids. Clients that reach it directly get the second form.",
+                )
+    how = "every id means the same piece" if engine.pieces else "its ids for the probes spell the same text"
+    return [Finding("vocabulary", "passed", how), splitting]
+
+
+def _first_renamed_piece(prompter: Prompter, pieces: dict[int, str]) -> Finding | None:
+    vocabulary = prompter.vocabulary
+    for id_, theirs in pieces.items():
+        if id_ < vocabulary.size and (ours := vocabulary.piece(id_)) != theirs and ours != f"<id {id_}>":
+            summary = f"id {id_} is {ours!r} for us and {theirs!r} for the engine"
+            difference = Difference.between(vocabulary, token_ids(vocabulary.id_of(theirs)), [id_])
+            cause = "The engine has another model's tokenizer."
+            return Finding("vocabulary", "failed", summary, theirs, difference, cause, _SAME_MODEL)
+    return None
+
+
+def _check_decoder_start(prompter: Prompter, actual: str) -> Finding:
+    files, vocabulary = prompter.files, prompter.vocabulary
+    declared = token_ids((files.config | files.generation_config).get("decoder_start_token_id"))
+    actual_ids = token_ids(vocabulary.id_of(actual))
+    if not declared and actual_ids:
+        return Finding("decoder_start", "not checked", "the model's files name no decoder_start_token_id")
+    if declared and actual_ids == declared:
+        return Finding("decoder_start", "passed", f"decoding starts from {actual}")
+    return Finding(
+        "decoder_start",
+        "failed",
+        f"the converted model starts decoding from {actual}",
+        actual,
+        Difference.between(vocabulary, declared, actual_ids),
+        "The converter took the padding token from a tokenizer to which another had been added.",
+        "Correct decoder_start_token in the converted model's config.json.",
+    )

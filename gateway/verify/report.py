@@ -1,0 +1,50 @@
+"""What a check found."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.config.schema import CheckName
+from gateway.model.vocabulary import Vocabulary
+
+Status = Literal["passed", "warning", "failed", "accepted", "not checked"]
+
+
+class Token(Struct, frozen=True):
+    id: int
+    piece: str
+
+
+class Difference(Struct, frozen=True):
+    """Two sequences of ids, both shown in our vocabulary."""
+
+    index: int  # of the first token that differs
+    expected: list[Token]
+    actual: list[Token]
+
+    @classmethod
+    def between(cls, vocabulary: Vocabulary, expected: Sequence[int], actual: Sequence[int]) -> "Difference":
+        pairs = enumerate(zip(expected, actual, strict=False))
+        index = next((at for at, (left, right) in pairs if left != right), min(len(expected), len(actual)))
+        left, right = ([Token(id_, vocabulary.piece(id_)) for id_ in ids] for ids in (expected, actual))
+        return cls(index, left, right)
+
+
+class Finding(Struct, frozen=True, omit_defaults=True):
+    check: CheckName
+    status: Status
+    summary: str
+    input: str | None = None
+    difference: Difference | None = None
+    cause: str | None = None
+    fix: str | None = None
+
+
+def with_accepted(findings: Iterable[Finding], accept: Sequence[CheckName]) -> list[Finding]:
+    return [replace(f, status="accepted") if f.status == "failed" and f.check in accept else f for f in findings]
+
+
+def failures(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.status == "failed"]
