@@ -21,9 +21,7 @@ _BACKENDS: dict[BackendType, tuple[str, str, str | None]] = {
 def require_installed(kind: BackendType) -> None:
     extra = _BACKENDS[kind][2]
     if extra and find_spec(kind) is None:
-        raise SetupError(
-            f"The {kind} backend needs the `{extra}` extra. In the checkout: pip install '.[{extra}]'"
-        )
+        raise SetupError(f"The {kind} backend needs the `{extra}` extra. In the checkout: pip install '.[{extra}]'")
 
 
 def create_backend(context: BackendContext) -> Backend:

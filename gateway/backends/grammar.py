@@ -44,9 +44,7 @@ def subschemas(schema: object) -> Iterator[Schema]:
                 yield from subschemas(list(value.values()))
 
 
-def ignored_keyword(
-    schema: Schema | None, engine: str, ignored: Callable[[Schema], tuple[str, ...]]
-) -> Refusal | None:
+def ignored_keyword(schema: Schema | None, engine: str, ignored: Callable[[Schema], tuple[str, ...]]) -> Refusal | None:
     """An engine that skips a keyword would write JSON that breaks the schema, and call it done."""
     for part in subschemas(schema):
         for keyword in ignored(part):

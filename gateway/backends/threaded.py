@@ -5,6 +5,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 from gateway.backends.base import (
     Backend,
@@ -31,13 +32,14 @@ class Run:
     def emit(self, token: int, logprobs: Logprobs | None = None) -> None:
         generation = self.generation
         self._count += 1
-        stopped = token in generation.stop_ids
-        if stopped or self._count >= generation.max_tokens:
+        finish: Literal["stop", "length"] | None = None
+        if token in generation.stop_ids:
+            finish = "stop"
+        elif self._count >= generation.max_tokens:
+            finish = "length"
+        if finish:
             self.over.set()
-            delta = Delta([token], logprobs and [logprobs], "stop" if stopped else "length", len(generation.ids))
-        else:
-            delta = Delta([token], logprobs and [logprobs], None, len(generation.ids))
-        self._deliver(delta)
+        self._deliver(Delta([token], [logprobs] if logprobs else None, finish, len(generation.ids)))
 
 
 class ThreadedBackend(Backend):

@@ -103,9 +103,7 @@ def engine_arguments(context: BackendContext) -> dict[str, Any]:
     if config.quantization:
         arguments["quantization"] = config.quantization.removesuffix("-nf4")
     if config.devices:
-        stages = config.engine_args.get("pipeline_parallel_size", 1) * config.engine_args.get(
-            "data_parallel_size", 1
-        )
+        stages = config.engine_args.get("pipeline_parallel_size", 1) * config.engine_args.get("data_parallel_size", 1)
         arguments.update(device_ids=list(config.devices), tensor_parallel_size=len(config.devices) // stages)
     # llguidance is the one grammar engine for which a request can bound whitespace and nothing is ignored.
     return arguments | config.engine_args | {"structured_outputs_config": _structured_outputs_config()}

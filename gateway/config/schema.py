@@ -92,10 +92,10 @@ class BackendConfig(Section, frozen=True, kw_only=True):
     api_key: HeaderText | None = None
     discover: bool = False
     devices: tuple[Count, ...] = ()
-    engine_args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    engine_args: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
-        foreign = ("url", "api_key", "discover") if self.in_process else ("devices", "engine_args")
+        foreign: tuple[str, ...] = ("url", "api_key", "discover") if self.in_process else ("devices", "engine_args")
         if self.type in ("tgi", "llamacpp"):
             foreign += ("model",)
         for key in foreign:

@@ -27,9 +27,7 @@ class Vocabulary:
         decoders = {step.get("type") for step in steps(spec.decoder)}
         self.is_byte_level = "ByteLevel" in decoders
         to_bytes = _byte_level_reader() if self.is_byte_level else _piece_reader("ByteFallback" in decoders)
-        self.table: list[bytes] = [
-            to_bytes(self.reference.id_to_token(id_) or "") for id_ in range(self.size)
-        ]
+        self.table: list[bytes] = [to_bytes(self.reference.id_to_token(id_) or "") for id_ in range(self.size)]
         for id_, text in self.added.items():
             # Added tokens are their own text, but for SentencePiece's words and runs of spaces.
             if self.is_byte_level or not text.startswith("▁"):

@@ -124,7 +124,9 @@ class ReplyWriter:
             self._add_text(stops.flush())
         if cut_by and not (stops and stops.matched):
             cut: Cut = parser.section if parser else "text"
-            truncation = Truncation(cut_by.cause, "json" if cut == "text" and self._form.is_json else cut, cut_by.tokens)
+            truncation = Truncation(
+                cut_by.cause, "json" if cut == "text" and self._form.is_json else cut, cut_by.tokens
+            )
             self.finish = Finish("length", truncation, self.tokens, self._reasoning_tokens)
         else:
             called = parser is not None and 0 < parser.calls_begun == parser.calls_ended

@@ -114,9 +114,7 @@ class Route:
             self.prompt_tokens = expected
         requested = self._demand.max_tokens
         has_grammar = demand.sampling.schema is not None
-        self.budget = budget_for(
-            replica.window, expected - self._count, requested, self._configured_limit, has_grammar
-        )
+        self.budget = budget_for(replica.window, expected - self._count, requested, self._configured_limit, has_grammar)
         if requested and self.budget.tokens < requested:
             record.notices.add("max_tokens_clamped")
         text = demand.text if replica.backend.takes_text else None

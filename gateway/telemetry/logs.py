@@ -21,9 +21,7 @@ def configure_logging() -> None:
         stamp = structlog.processors.TimeStamper("iso")
         render = _as_json
         factory = structlog.BytesLoggerFactory(sys.stderr.buffer)
-    structlog.configure(
-        processors=[*shared, stamp, render], logger_factory=factory, cache_logger_on_first_use=True
-    )
+    structlog.configure(processors=[*shared, stamp, render], logger_factory=factory, cache_logger_on_first_use=True)
 
 
 def _as_json(_logger: Any, _method: str, event: dict[str, Any]) -> bytes:

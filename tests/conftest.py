@@ -1,0 +1,31 @@
+import itertools
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.process import Gateway
+from tests.support.scripted import ScriptedEngine
+
+# Seeded, so that a failure here is a failure everywhere.
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start_engine(cleanup):
+    return lambda *arguments, **options: cleanup.enter_context(ScriptedEngine(*arguments, **options))
+
+
+@pytest.fixture
+def start_gateway(cleanup, tmp_path):
+    folders = (tmp_path / f"gateway-{number}" for number in itertools.count())
+    return lambda config=None, **options: cleanup.enter_context(Gateway(next(folders), config, **options))

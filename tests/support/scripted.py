@@ -1,0 +1,187 @@
+"""An engine that speaks `vllm serve`'s protocol and writes what it is told to.
+
+It is for faults, and for output that a small model cannot write.
+"""
+
+import asyncio
+import json
+import threading
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from aiohttp import web
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from tests.support.needs import SMOLLM2
+
+# What the gateway's weights check asks of a model.
+CONTINUATIONS = {"Thursday,": " Friday", "May,": " June", "six,": " seven"}
+
+
+@dataclass
+class Script:
+    reply: str | list[int] = "Hello."
+    ends: bool = True  # with the end token; False repeats the reply until the limit
+    delay: float = 0  # before each token
+    fault: str | None = None  # "die", "hang", "close" (a clean end with no last event) or "error"
+    fault_after: int = 0  # tokens
+    status: int = 200
+    miscount: int = 0  # added to the prompt count
+    cached_tokens: int = 0
+
+
+@cache
+def load_tokenizer(source):
+    path = Path(source) / "tokenizer.json" if Path(source).is_dir() else hf_hub_download(source, "tokenizer.json")
+    return Tokenizer.from_file(str(path))
+
+
+@cache
+def _loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def in_background(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
+
+
+class ScriptedEngine:
+    """`script` is a Script, or a function from the request's body to one. `requests` leaves out the probes."""
+
+    def __init__(self, tokenizer=SMOLLM2, *, end="<|im_end|>", context=8192, host="127.0.0.1", port=0):
+        self.tokenizer = load_tokenizer(str(tokenizer))
+        self.end_id = self.tokenizer.token_to_id(end)
+        self.context, self.host, self.port = context, host, port
+        self.script = Script()
+        self.frozen = False  # no generation answers, though /health does
+        self.requests, self.headers = [], []
+        self.running = self.most_running = 0
+        self._runner = None
+        self.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def url(self):
+        return f"http://{self.host}:{self.port}"
+
+    def backend(self, **settings):
+        return {"type": "vllm-http", "url": self.url, **settings}
+
+    def say(self, reply, **settings):
+        self.script = Script(reply, **settings)
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    @property
+    def last_prompt(self):
+        return self.tokenizer.decode(self.requests[-1]["prompt"], skip_special_tokens=False)
+
+    def start(self):
+        in_background(self._start())
+
+    def stop(self):
+        """As a killed process would: every connection breaks."""
+        in_background(self._stop())
+
+    async def _start(self):
+        app = web.Application(client_max_size=2**26)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/v1/completions", self._complete)
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, self.host, self.port, backlog=4096).start()
+        self.port = self._runner.addresses[0][1]
+
+    async def _stop(self):
+        if runner := self._runner:
+            self._runner = None
+            for site in runner.sites:
+                await site.stop()
+            for connection in runner.server.connections:
+                if connection.transport:
+                    connection.transport.abort()
+            await runner.cleanup()
+
+    async def _health(self, _):
+        return web.Response()
+
+    async def _models(self, _):
+        return web.json_response({"data": [{"id": "scripted", "max_model_len": self.context}]})
+
+    async def _tokenize(self, request):
+        return web.json_response({"tokens": self.encode((await request.json())["prompt"])})
+
+    def _script_for(self, request, body):
+        tail = self.tokenizer.decode(body["prompt"][-4:])
+        if body["max_tokens"] <= 4 and (word := next((w for end, w in CONTINUATIONS.items() if tail.endswith(end)), 0)):
+            return Script(word)
+        self.requests.append(body)
+        self.headers.append(dict(request.headers))
+        return self.script(body) if callable(self.script) else self.script
+
+    async def _complete(self, request):
+        body = await request.json()
+        script = self._script_for(request, body)
+        if script.status != 200:
+            return web.json_response({"error": {"message": "scripted", "code": script.status}}, status=script.status)
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            return await self._follow(script, request, body)
+        finally:
+            self.running -= 1
+
+    async def _follow(self, script, request, body):
+        limit = body["max_tokens"]
+        ids = self.encode(script.reply) if isinstance(script.reply, str) else script.reply
+        ids = ([*ids, self.end_id] if script.ends else ids * (limit // len(ids) + 1))[:limit]
+        finish = "stop" if ids[-1] == self.end_id else "length"
+        usage = {"prompt_tokens": len(body["prompt"]) + script.miscount, "completion_tokens": len(ids)}
+        usage["prompt_tokens_details"] = {"cached_tokens": script.cached_tokens}
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        if streamed := body.get("stream"):
+            await response.prepare(request)
+
+        async def send(event):
+            if streamed:
+                await response.write(f"data: {json.dumps(event)}\n\n".encode())
+
+        for at, id_ in enumerate(ids):
+            fault = script.fault if at == script.fault_after else None
+            while self.frozen or fault == "hang":
+                await asyncio.sleep(0.05)
+            if fault == "error":
+                await send({"error": {"message": "scripted", "code": 500}})
+            if fault == "die":
+                await asyncio.sleep(0.02)  # so that what was written is read
+                request.transport.abort()
+            if fault:
+                return response
+            if script.delay:
+                await asyncio.sleep(script.delay)
+            await send({"choices": [_choice([id_], finish if at == len(ids) - 1 else None, body)]})
+        if not streamed:
+            return web.json_response({"choices": [_choice(ids, finish, body)], "usage": usage})
+        await send({"choices": [], "usage": usage})
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+
+def _choice(ids, finish, body):
+    choice = {"text": "", "token_ids": ids, "finish_reason": finish}
+    if body.get("logprobs") is not None:
+        top = [{f"token_id:{id_ + rank}": -0.5 - rank for rank in range(max(1, body["logprobs"]))} for id_ in ids]
+        choice["logprobs"] = {"token_logprobs": [-0.5] * len(ids), "top_logprobs": top}
+    return choice
