@@ -1,0 +1,114 @@
+"""Model folders made of a public tokenizer and a public chat template, with no weights."""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from gateway.config.schema import ModelConfig
+from gateway.prompt.prompter import Prompter
+from tests.support import needs
+
+# For each template in ../shared/data/templates: its publisher's BOS, if it writes one, and its end of turn.
+TEMPLATES = {
+    "HuggingFaceTB-SmolLM3-3B": (None, "<|im_end|>"),
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": ("<|begin_of_text|>", "<|im_end|>"),
+    "Qwen-Qwen2.5-7B-Instruct": (None, "<|im_end|>"),
+    "Qwen-Qwen3-0.6B": (None, "<|im_end|>"),
+    "Qwen3-Coder": (None, "<|im_end|>"),
+    "Qwen3.5-4B": (None, "<|im_end|>"),
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
+    "google-gemma-2-2b-it": ("<bos>", "<end_of_turn>"),
+    "meta-llama-Llama-3.1-8B-Instruct": ("<|begin_of_text|>", "<|eot_id|>"),
+    "meta-llama-Llama-3.2-3B-Instruct": ("<|begin_of_text|>", "<|eot_id|>"),
+    "microsoft-Phi-3.5-mini-instruct": (None, "<|end|>"),
+    "mistralai-Mistral-Nemo-Instruct-2407": ("<s>", "</s>"),
+    "openai-gpt-oss-120b": (None, "<|return|>"),
+}
+_SPECIAL = re.compile(r"<[|｜][^\s<>]+[|｜]>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
+_NOT_SPECIAL = re.compile(r"</?(?:think|tool_call|tool_response)>")  # as in Qwen's files
+
+
+def template_name(part):
+    """Any part of a name that fits one template only, such as "Hermes" or "Llama-3.2"."""
+    (name,) = (name for name in TEMPLATES if part in name)
+    return name
+
+
+def end_of_turn(template):
+    """For `ScriptedEngine(folder, end=...)`."""
+    return TEMPLATES[template_name(template)][1]
+
+
+def copy_tokenizer(tmp_path, tokenizer):
+    """The files as published, faults included: "smollm2", or a folder in ../shared/data/tokenizers."""
+    tmp_path.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{tokenizer}-", dir=tmp_path))
+    if tokenizer == "smollm2":
+        sources = [Path(hf_hub_download(needs.SMOLLM2, name)) for name in ("tokenizer.json", "tokenizer_config.json")]
+    else:
+        sources = needs.shared(f"data/tokenizers/{tokenizer}").iterdir()
+    for source in sources:
+        shutil.copyfile(source, folder / source.name)
+    return folder
+
+
+def model_folder(tmp_path, tokenizer="qwen3", template="Qwen3-Coder", *, context_length=8192):
+    """A new folder that passes the file checks. With `template=None` it keeps the tokenizer's own, if any."""
+    folder = copy_tokenizer(tmp_path, tokenizer)
+    spec, config = read(folder, "tokenizer.json"), read(folder, "tokenizer_config.json")
+    for token in spec["added_tokens"]:
+        token["normalized"] = False  # the older Llama files lose `</s>` after a word
+    if template:
+        name = template_name(template)
+        source = needs.shared(f"data/templates/{name}.jinja").read_text("utf-8")
+        (folder / "chat_template.jinja").write_text(source, "utf-8")
+        config.pop("chat_template", None)
+        bos, config["eos_token"] = TEMPLATES[name]
+        if not bos:
+            spec["post_processor"], config["add_bos_token"] = None, False
+        elif not config.get("bos_token"):
+            config["bos_token"] = bos
+            add_tokens(spec, [bos])
+        add_tokens(spec, [config["eos_token"], *_SPECIAL.findall(source)])
+        add_tokens(spec, _NOT_SPECIAL.findall(source), special=False)
+    write(folder, "tokenizer.json", spec)
+    write(folder, "tokenizer_config.json", config)
+    write(folder, "config.json", {"vocab_size": _size(spec), "max_position_embeddings": context_length})
+    return folder
+
+
+def add_tokens(spec, texts, **flags):
+    """Adds to the contents of a tokenizer.json the tokens that it lacks."""
+    defaults = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    for text in dict.fromkeys(texts):
+        if all(token["content"] != text for token in spec["added_tokens"]):
+            id_ = spec["model"]["vocab"].get(text, _size(spec))
+            spec["added_tokens"].append({"id": id_, "content": text, **defaults, **flags})
+
+
+def _size(spec):
+    return max(len(spec["model"]["vocab"]), *(token["id"] + 1 for token in spec["added_tokens"]))
+
+
+def read(folder, name):
+    return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
+
+
+def write(folder, name, document):
+    (folder / name).write_text(json.dumps(document, ensure_ascii=False), "utf-8")
+
+
+def update(folder, name, **fields):
+    write(folder, name, read(folder, name) | fields)
+
+
+def model_config(source, **settings):
+    return ModelConfig(name="chat", model=str(source), backends=(), **settings)
+
+
+def load_prompter(source, **settings):
+    return Prompter(model_config(source, **settings))
