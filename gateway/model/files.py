@@ -37,6 +37,7 @@ class ModelFiles(Struct, frozen=True):
     special_tokens_map: Json
     templates: dict[str, str]  # by name: "default", and perhaps "tool_use"
     sentencepiece: Path | None
+    default_tokens: dict[str, str] = {}  # by role, as tokenizer.model names them
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -58,7 +59,8 @@ class ModelFiles(Struct, frozen=True):
 
     def special_token(self, role: str) -> str | None:
         """The text of `bos_token`, `eos_token` and the like."""
-        return token_text(self.tokenizer_config.get(role)) or token_text(self.special_tokens_map.get(role))
+        named = token_text(self.tokenizer_config.get(role)) or token_text(self.special_tokens_map.get(role))
+        return named or self.default_tokens.get(role)
 
 
 def token_text(entry: object) -> str | None:
@@ -74,7 +76,7 @@ def token_ids(entry: object) -> list[int]:
 
 def read_model_files(model: ModelConfig) -> ModelFiles:
     model_folder = locate(model.model, model.revision)
-    folder = locate(model.tokenizer, None) if model.tokenizer else model_folder
+    folder = locate(model.tokenizer, None) if model.tokenizer and model.tokenizer != model.model else model_folder
     tokenizer_config = read_optional_json(folder / "tokenizer_config.json")
     if model.chat_template == "chatml":
         templates = {}
@@ -82,6 +84,12 @@ def read_model_files(model: ModelConfig) -> ModelFiles:
         templates = {"default": read_text(Path(model.chat_template))}
     else:
         templates = _templates_in(folder) or _templates_in(model_folder)
+    sentencepiece = next((folder / name for name in _SENTENCEPIECE if (folder / name).is_file()), None)
+    default_tokens = {}
+    if sentencepiece and not (folder / "tokenizer.json").is_file():
+        from gateway.model.sentencepiece import own_special_tokens
+
+        default_tokens = own_special_tokens(sentencepiece)
     return ModelFiles(
         tokenizer_folder=folder,
         config=read_optional_json(model_folder / "config.json"),
@@ -89,7 +97,8 @@ def read_model_files(model: ModelConfig) -> ModelFiles:
         tokenizer_config=tokenizer_config,
         special_tokens_map=read_optional_json(folder / "special_tokens_map.json"),
         templates=templates,
-        sentencepiece=next((folder / name for name in _SENTENCEPIECE if (folder / name).is_file()), None),
+        sentencepiece=sentencepiece,
+        default_tokens=default_tokens,
     )
 
 
@@ -105,9 +114,11 @@ def locate(source: str, revision: str | None) -> Path:
 
 def _download(repo: str, revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
+        with disable_progress_bars():  # one would break into the log at every start, cached or not
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
     except errors.GatedRepoError:
         problem = f"is gated. Accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
     except errors.RevisionNotFoundError:

@@ -12,21 +12,31 @@ from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from gateway.errors import SetupError
-from gateway.model.files import Json
 
+Json = dict[str, Any]
 SPACE = "▁"
 _Piece = ModelProto.SentencePiece
 
 
-def convert_sentencepiece(path: Path, tokenizer_config: Json) -> Json:
+def _read(path: Path) -> Any:
     try:
         proto = ModelProto.FromString(path.read_bytes())
     except DecodeError:
         raise SetupError(f"{path}: not a SentencePiece model. Use the model's tokenizer.json") from None
-    trainer, adds_space = proto.trainer_spec, proto.normalizer_spec.add_dummy_prefix
-    if not proto.pieces or trainer.model_type not in (TrainerSpec.BPE, TrainerSpec.UNIGRAM):
+    if not proto.pieces or proto.trainer_spec.model_type not in (TrainerSpec.BPE, TrainerSpec.UNIGRAM):
         raise SetupError(f"{path}: only BPE and unigram SentencePiece models can be read")
+    return proto
 
+
+def own_special_tokens(path: Path) -> dict[str, str]:
+    proto = _read(path)
+    ids = {"bos_token": proto.trainer_spec.bos_id, "eos_token": proto.trainer_spec.eos_id}
+    return {role: proto.pieces[id_].piece for role, id_ in ids.items() if id_ >= 0}
+
+
+def convert_sentencepiece(path: Path, tokenizer_config: Json) -> Json:
+    proto = _read(path)
+    trainer, adds_space = proto.trainer_spec, proto.normalizer_spec.add_dummy_prefix
     normalizers = _folding(proto.normalizer_spec)
     pre_tokenizer = None
     if adds_space and tokenizer_config.get("legacy") is False:

@@ -10,6 +10,7 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 
 from cachetools import LRUCache
@@ -34,7 +35,7 @@ class _Chunk(Struct, frozen=True, gc=False):
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, markers: Markers) -> None:
+    def __init__(self, vocabulary: Vocabulary, markers: Markers, serving: bool = True) -> None:
         self._vocabulary = vocabulary
         self._markers = markers
         self.losses = LossFinder(vocabulary)
@@ -48,10 +49,9 @@ class Encoder:
             for token in vocabulary.spec.added_tokens
             if not (token.lstrip or token.normalized or token.single_word)
         }
-        twin = vocabulary.spec.renamed(self._aliases).to_json()
-        fast = self._fast_encoder(twin)
-        self.is_fast = fast is not None
-        self._encode = fast or _standard_encoder(twin)
+        self._fast = self._fast_encoder() if serving else None
+        self.is_fast = self._fast is not None
+        self._standard = self._twin() if serving and not self.is_fast else None
         # Keyed by text, not by a message's place: some templates rewrite earlier turns.
         self._cache: LRUCache[str, _Chunk] = LRUCache(CACHE_BYTES, getsizeof=lambda chunk: chunk.size)
         self._lock = threading.Lock()
@@ -82,6 +82,18 @@ class Encoder:
                     self._cache[text] = chunk
         return chunk
 
+    def _encode(self, text: str) -> list[int]:
+        if self._fast:
+            with suppress(ValueError):  # its regular expressions overflow on a million spaces
+                return self._fast(text)
+        if self._standard is None:
+            self._standard = self._twin()
+        ids: list[int] = self._standard.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _twin(self) -> Tokenizer:
+        return Tokenizer.from_str(self._vocabulary.spec.renamed(self._aliases).to_json())
+
     def control_ids(self, ids: list[int]) -> list[int]:
         return list(filter(self._control_ids.__contains__, ids))
 
@@ -94,14 +106,14 @@ class Encoder:
                 "marker_lost",
             )
 
-    def _fast_encoder(self, twin: str) -> Encode | None:
+    def _fast_encoder(self) -> Encode | None:
         """fastokens, if it reads this tokenizer and gives the reference's ids on every probe."""
         if not self._vocabulary.is_byte_level or find_spec("fastokens") is None:
             return None
         import fastokens
 
         try:
-            tokenizer = fastokens.Tokenizer.from_json_str(twin)
+            tokenizer = fastokens.Tokenizer.from_json_str(self._vocabulary.spec.renamed(self._aliases).to_json())
         except ValueError:
             return None
 
@@ -117,13 +129,3 @@ class Encoder:
             if encode(aliased) != self._vocabulary.encode(text):
                 return None
         return encode
-
-
-def _standard_encoder(twin: str) -> Encode:
-    tokenizer = Tokenizer.from_str(twin)
-
-    def encode(text: str) -> list[int]:
-        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
-
-    return encode

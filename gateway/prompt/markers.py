@@ -6,7 +6,8 @@ strings. The guards come out again once the markers have been found.
 """
 
 import re
-from itertools import chain
+from itertools import chain, groupby
+from os.path import commonprefix
 from typing import Any
 
 import msgspec
@@ -48,7 +49,8 @@ class Markers:
             for text in self.ids
             if text.startswith(start)
         }
-        self._completes_a_marker = re.compile(_any_of(list(endings - {""})).pattern + r"(?!\w)").match
+        endings.discard("")
+        self._ending = re.compile(rf"\s*(?={_any_of(list(endings)).pattern}(?!\w))") if endings else None
 
     def choose_guard(self, request: object) -> str:
         """A character that is in neither the request nor the template."""
@@ -66,6 +68,8 @@ class Markers:
             text = text.replace(opener, opener + guard)
         for marker in self._wordlike:
             text = text.replace(marker, marker[0] + guard + marker[1:])
+        if self._ending and (space := self._ending.match(text)):
+            text = space[0] + guard + text[space.end() :]
         return text
 
     def guard(self, value: Any, guard: str) -> Any:
@@ -75,11 +79,8 @@ class Markers:
         if isinstance(value, list):
             return [self.guard(each, guard) for each in value]
         if isinstance(value, dict):
-            return {self._guard_key(key, guard): self.guard(each, guard) for key, each in value.items()}
+            return {self.guard_text(key, guard): self.guard(each, guard) for key, each in value.items()}
         return value
-
-    def _guard_key(self, key: str, guard: str) -> str:
-        return (guard if self._completes_a_marker(key) else "") + self.guard_text(key, guard)
 
 
 def _is_wordlike(character: str) -> bool:
@@ -88,5 +89,14 @@ def _is_wordlike(character: str) -> bool:
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
     """Longest first, as the tokenizer matches them. One group, so that `split` keeps them."""
-    alternatives = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
-    return re.compile(f"({alternatives or '(?!)'})")
+    return re.compile(f"({_as_tree(sorted(texts)) or '(?!)'})")
+
+
+def _as_tree(texts: list[str]) -> str:
+    """A flat list would try each of a thousand markers at every `<` of a request."""
+    branches = []
+    for _, group in groupby(filter(None, texts), key=lambda text: text[0]):
+        alike = list(group)
+        shared = commonprefix(alike)  # noqa: RUF071 (these are not paths)
+        branches.append(re.escape(shared) + _as_tree([text[len(shared) :] for text in alike]))
+    return f"(?:{'|'.join(branches)}){'?' * ('' in texts)}" if branches else ""

@@ -5,6 +5,7 @@ So a conversation of the same shape is rendered, with a unique word in place of 
 """
 
 import re
+import secrets
 import threading
 
 import msgspec
@@ -15,8 +16,6 @@ from msgspec.structs import replace
 from gateway.prompt.conversation import Conversation, Message
 from gateway.prompt.template import ChatTemplate
 
-_WORD = re.compile(r"Zq\d+[tc]\d*x")
-
 
 class Omissions(Struct, frozen=True):
     whole: int | None = None  # the index of the first message of which nothing is left
@@ -26,6 +25,9 @@ class Omissions(Struct, frozen=True):
 class OmissionFinder:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+        # Unguessable, or one client's tool could quote a word and spoil the verdict that all clients share.
+        self._stem = f"Zq{secrets.token_hex(6)}x"
+        self._word = re.compile(rf"{self._stem}\d+[tc]\d*x")
         self._by_shape: LRUCache[int, Omissions] = LRUCache(4096)
         self._lock = threading.Lock()
 
@@ -42,23 +44,25 @@ class OmissionFinder:
             known = self._by_shape.get(shape)
         if known is None:
             known = self._by_rendering(conversation)
+            if known is None:
+                return Omissions()
             with self._lock:
                 self._by_shape[shape] = known
         return known
 
-    def _by_rendering(self, conversation: Conversation) -> Omissions:
-        stand_ins = [_stand_in(index, message) for index, message in enumerate(conversation.messages)]
+    def _by_rendering(self, conversation: Conversation) -> Omissions | None:
+        stand_ins = [_stand_in(f"{self._stem}{at}", message) for at, message in enumerate(conversation.messages)]
         rendered = self._template.attempt(replace(conversation, messages=[message for message, _ in stand_ins]))
         if rendered is None:
-            return Omissions()
-        found = set(_WORD.findall(rendered))
+            return None
+        found = set(self._word.findall(rendered))
         whole = next((index for index, (_, words) in enumerate(stand_ins) if words and not words & found), None)
         return Omissions(whole, any(words - found for _, words in stand_ins))
 
 
-def _stand_in(index: int, message: Message) -> tuple[Message, set[str]]:
-    text = f"Zq{index}tx" if message["content"] else ""
-    names = [f"Zq{index}c{number}x" for number in range(len(message.get("tool_calls", ())))]
+def _stand_in(stem: str, message: Message) -> tuple[Message, set[str]]:
+    text = f"{stem}tx" if message["content"] else ""
+    names = [f"{stem}c{number}x" for number in range(len(message.get("tool_calls", ())))]
     stand_in = message | {"content": text}
     if names:
         stand_in["tool_calls"] = [

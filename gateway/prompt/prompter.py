@@ -31,7 +31,8 @@ class Prompt(Struct, frozen=True):
 
 
 class Prompter:
-    def __init__(self, model: ModelConfig) -> None:
+    def __init__(self, model: ModelConfig, *, serving: bool = True) -> None:
+        """A command that makes a few prompts and exits is not `serving`, and loads in a third of the time."""
         self.files = files = read_model_files(model)
         self.vocabulary = vocabulary = Vocabulary(read_spec(files), files)
         sources = template_sources(files, vocabulary, model.chat_template == "chatml")
@@ -42,7 +43,7 @@ class Prompter:
         if self.reasons is None:
             self.reasons = THINK in source or THINK in vocabulary.added.values()
         self.markers = Markers(vocabulary, files, source + (THINK + END_THINK) * self.reasons)
-        self.encoder = Encoder(vocabulary, self.markers)
+        self.encoder = Encoder(vocabulary, self.markers, serving)
 
         eos = vocabulary.id_of(files.special_token("eos_token"))
         configured = files.generation_config.get("eos_token_id", files.text_config.get("eos_token_id"))

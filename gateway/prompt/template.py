@@ -83,6 +83,7 @@ class ChatTemplate:
         if self.supplies_tools:
             messages, tools = with_tools_as_text(messages, tools), None
         variables = {
+            "documents": None,
             **(conversation.template_kwargs or {}),
             **self._tokens,
             "messages": messages,

@@ -135,7 +135,7 @@ def check_legacy(prompter: Prompter) -> Finding:
     spec = vocabulary.spec
     kinds = {step.get("type") for step in steps(spec.normalizer) + steps(spec.pre_tokenizer)}
     if not str(config.get("tokenizer_class")).startswith("Llama") or not kinds & {"Prepend", "Metaspace"}:
-        return Finding("legacy", "not checked", "it applies to Llama's SentencePiece tokenizers only")
+        return Finding("legacy", "not checked", "it applies to Llama's tokenizers only")
     rebuilt = Tokenizer(vocabulary.reference.model)
     scheme = "always" if config.get("legacy") else "first"
     rebuilt.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)

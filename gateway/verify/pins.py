@@ -49,7 +49,7 @@ def check_pins(prompter: Prompter, path: str | None) -> Finding:
 def write_pins(prompter: Prompter, path: str) -> int:
     """Adds the probes that the file lacks, and gives their number. What is there stays, notes included."""
     file = Path(path)
-    entries = read_json(file, list[dict[str, Any]]) if file.exists() else []
+    entries = read_json(file, list[dict[str, Any]]) if file.exists() and read_pins(path) else []
     texts = [*probes.TEXTS]
     if prompter.template and (chat := prompter.template.attempt(chat_probe())):
         texts.append(chat)

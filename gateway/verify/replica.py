@@ -41,8 +41,14 @@ def _probe_prompts(prompter: Prompter) -> list[Prompt]:
     words = " ".join(word for word in spread if word.isalpha())
     texts = [" ".join(group) for group in (probes.WORDS, probes.WHITESPACE, probes.CHARACTERS)] + [words]
     with suppress(ApiError):
-        return [prompter.from_conversation(chat_probe(text)) for text in texts]
+        return [*(prompter.from_conversation(chat_probe(text)) for text in texts), _marker_probe(prompter)]
     return [prompter.from_text(text) for text in texts]
+
+
+def _marker_probe(prompter: Prompter) -> Prompt:
+    """A plain chat leaves out the markers of tools and reasoning, which a base model's tokenizer lacks."""
+    source = prompter.template.source if prompter.template else ""
+    return prompter.from_text("a" + "".join(f"{marker}b" for marker in prompter.markers.ids if marker in source))
 
 
 async def _check_exact(

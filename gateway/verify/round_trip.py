@@ -81,4 +81,4 @@ def check_decoding(prompter: Prompter) -> Finding:
                 "nor SentencePiece.",
                 fix="Use the publisher's tokenizer.json.",
             )
-    return Finding("decoding", "passed", "a stream of single tokens gives the same text as one decoding")
+    return Finding("decoding", "passed", "a stream of single tokens gives the same text")
