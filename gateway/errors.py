@@ -7,6 +7,14 @@ from collections.abc import Mapping
 class SetupError(Exception):
     """The configuration or a model's files cannot be used. The message says what to change."""
 
+    exit_status = 2
+
+
+class NothingVerifiedError(SetupError):
+    """Every model failed a check, and waiting cannot mend that."""
+
+    exit_status = 1
+
 
 class ApiError(Exception):
     """A refusal or failure, with what OpenAI's error body needs."""

@@ -58,3 +58,4 @@ class Update(Struct, frozen=True, gc=False):
     ids: list[int]
     logprobs: list[TokenLogprob] | None
     finish: Finish | None
+    prompt_ids: list[int] | None = None  # on the first update, if the client asked for ids

@@ -15,11 +15,19 @@ _new_decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class ReplyWriter:
-    def __init__(self, choice: int, prompter: Prompter, form: ReplyForm, top_logprobs: int | None) -> None:
+    def __init__(
+        self,
+        choice: int,
+        prompter: Prompter,
+        form: ReplyForm,
+        top_logprobs: int | None,
+        prompt_ids: list[int] | None = None,
+    ) -> None:
         self.tokens = 0
         self.finish: Finish | None = None
         self._choice = choice
         self._form = form
+        self._prompt_ids = prompt_ids
         self._vocabulary = prompter.vocabulary
         self._stop_ids = prompter.stop_ids
         self._marker_ids = prompter.markers.ids.values()
@@ -64,8 +72,8 @@ class ReplyWriter:
         logprobs = None
         if self._top_logprobs is not None:
             logprobs, self._logprobs = self._logprobs, []
-        update = Update(self._choice, self._parts, self._ids, logprobs, self.finish)
-        self._parts, self._ids = [], []
+        update = Update(self._choice, self._parts, self._ids, logprobs, self.finish, self._prompt_ids)
+        self._parts, self._ids, self._prompt_ids = [], [], None
         return update
 
     def _stop_token_at(self, ids: list[int], engine_stopped: bool) -> int | None:

@@ -1,6 +1,7 @@
 """One line an event on standard error: JSON, or plain text on a terminal."""
 
 import sys
+import traceback
 from typing import Any
 
 import msgspec
@@ -26,3 +27,9 @@ def configure_logging() -> None:
 
 def _as_json(_logger: Any, _method: str, event: dict[str, Any]) -> bytes:
     return msgspec.json.encode(event, enc_hook=str)
+
+
+def log_internal_error(error: BaseException, **fields: object) -> None:
+    """With the stack and without the message, which may quote a prompt."""
+    stack = "".join(traceback.format_tb(error.__traceback__))
+    log.error("internal_error", **fields, kind=type(error).__name__, stack=stack)

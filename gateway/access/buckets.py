@@ -1,0 +1,96 @@
+"""Where limits are kept: in this process, in a file that its workers share, or in Redis.
+
+A bucket is one number, the time at which it will be full again. Spending moves that time on.
+"""
+
+import sqlite3
+import time
+from pathlib import Path
+from typing import Protocol
+
+from prometheus_client import Counter
+
+from gateway.errors import SetupError
+from gateway.telemetry.logs import log
+
+_REDIS_TIMEOUT_SECONDS = 0.5
+_REDIS_PAUSE_SECONDS = 2
+_SPEND_SQL = """
+INSERT INTO buckets VALUES (:name, :now + :cost)
+ON CONFLICT (name) DO UPDATE SET full_at = max(full_at, :now) + :cost
+WHERE max(full_at - :now, 0) + :cost <= :ceiling
+RETURNING full_at
+"""
+# On Redis's clock, so that the gateways' own need not agree.
+_SPEND_LUA = """
+local clock = redis.call('TIME')
+local now = clock[1] + clock[2] / 1e6
+local debt = math.max((tonumber(redis.call('GET', KEYS[1])) or now) - now, 0)
+if debt + ARGV[1] > tonumber(ARGV[2]) then return {0, tostring(debt)} end
+debt = math.max(debt + ARGV[1], 0)
+redis.call('SET', KEYS[1], string.format('%.6f', now + debt), 'EX', math.ceil(debt) + 1)
+return {1, tostring(debt)}
+"""
+
+
+class Buckets(Protocol):
+    async def spend(self, name: str, cost: float, ceiling: float) -> tuple[bool, float]:
+        """Adds to a debt in seconds, unless that passes the ceiling. Gives whether it did, and the debt."""
+
+    async def close(self) -> None: ...
+
+
+class LocalBuckets:
+    def __init__(self, shared_folder: Path | None) -> None:
+        path = shared_folder / "limits.sqlite" if shared_folder else ":memory:"
+        self._database = sqlite3.connect(path, isolation_level=None)
+        self._database.executescript(
+            "PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;"
+            "CREATE TABLE IF NOT EXISTS buckets (name TEXT PRIMARY KEY, full_at REAL) WITHOUT ROWID"
+        )
+
+    async def spend(self, name: str, cost: float, ceiling: float) -> tuple[bool, float]:
+        now = time.monotonic()
+        values = {"name": name, "now": now, "cost": cost, "ceiling": ceiling}
+        spent = self._database.execute(_SPEND_SQL, values).fetchall()
+        rows = spent or self._database.execute("SELECT full_at FROM buckets WHERE name = ?", (name,)).fetchall()
+        return bool(spent), max(rows[0][0] - now, 0)
+
+    async def close(self) -> None:
+        self._database.close()
+
+
+class RedisBuckets:
+    """While Redis does not answer, each gateway holds the whole limit by itself."""
+
+    def __init__(self, url: str, fallback: Buckets, failures: Counter) -> None:
+        from redis.asyncio import BlockingConnectionPool, Redis
+
+        seconds = _REDIS_TIMEOUT_SECONDS
+        try:
+            pool = BlockingConnectionPool.from_url(
+                url, timeout=seconds, socket_timeout=seconds, socket_connect_timeout=seconds
+            )
+        except ValueError:
+            raise SetupError("redis_url: not an address such as redis://host:6379/0") from None
+        self._redis = Redis.from_pool(pool)
+        self._spend = self._redis.register_script(_SPEND_LUA)
+        self._fallback = fallback
+        self._failures = failures
+        self._paused_until = 0.0
+
+    async def spend(self, name: str, cost: float, ceiling: float) -> tuple[bool, float]:
+        from redis import RedisError
+
+        if time.monotonic() >= self._paused_until:
+            try:
+                spent, debt = await self._spend([f"verbatim-gateway:{name}"], [cost, ceiling])
+                return bool(spent), float(debt)
+            except (RedisError, OSError) as error:
+                self._paused_until = time.monotonic() + _REDIS_PAUSE_SECONDS
+                log.warning("redis_failed", problem=str(error))
+        self._failures.inc()
+        return await self._fallback.spend(name, cost, ceiling)
+
+    async def close(self) -> None:
+        await self._redis.aclose()

@@ -1,0 +1,31 @@
+"""Bearer keys."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from gateway.config.schema import KeyConfig
+from gateway.errors import ApiError
+
+
+class Keyring:
+    def __init__(self, keys: Sequence[KeyConfig]) -> None:
+        # Digests are all of one length, so a comparison gives away neither a key's bytes nor its length.
+        self._keys = [(hashlib.sha256(key.key.encode()).digest(), key) for key in keys]
+
+    def authenticate(self, authorization: bytes) -> KeyConfig | None:
+        """None if there are no keys, and so anyone may ask."""
+        if not self._keys:
+            return None
+        scheme, _, token = authorization.partition(b" ")
+        if scheme.lower() != b"bearer":
+            raise _unauthorized("There is no API key. Send the header `Authorization: Bearer KEY`.")
+        offered = hashlib.sha256(token.strip()).digest()
+        matches = [key for digest, key in self._keys if hmac.compare_digest(digest, offered)]
+        if not matches:
+            raise _unauthorized("The API key is not one of this gateway's.")
+        return matches[0]
+
+
+def _unauthorized(message: str) -> ApiError:
+    return ApiError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})

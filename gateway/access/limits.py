@@ -1,0 +1,45 @@
+"""A key's requests and tokens a minute, and OpenAI's headers for them."""
+
+from typing import Literal
+
+from gateway.access.buckets import Buckets
+from gateway.config.schema import KeyConfig
+from gateway.errors import ApiError, too_many_requests
+
+_MINUTE = 60
+_FULL_DEBT = _MINUTE + 1e-6  # sixty sixtieths may add up to a hair more than one
+_NO_CEILING = 1e12
+Headers = dict[str, str]
+
+
+class Limits:
+    def __init__(self, buckets: Buckets) -> None:
+        self._buckets = buckets
+
+    async def admit_request(self, key: KeyConfig | None, headers: Headers) -> None:
+        if key and key.requests_per_minute:
+            await self._spend(key.name, "requests", 1, key.requests_per_minute, headers)
+
+    async def admit_tokens(self, key: KeyConfig | None, tokens: int, headers: Headers) -> None:
+        if not (key and key.tokens_per_minute):
+            return
+        if tokens > key.tokens_per_minute:
+            message = f"This prompt has {tokens} tokens, and this key may use {key.tokens_per_minute} a minute."
+            raise ApiError(429, "rate_limit_exceeded", message, headers={"x-should-retry": "false"})
+        await self._spend(key.name, "tokens", tokens, key.tokens_per_minute, headers)
+
+    async def settle_tokens(self, key: KeyConfig | None, tokens: int) -> None:
+        """Charges a reply once its length is known, or gives back a prompt that no model read."""
+        if tokens and key and key.tokens_per_minute:
+            await self._buckets.spend(f"tokens:{key.name}", tokens * _MINUTE / key.tokens_per_minute, _NO_CEILING)
+
+    async def _spend(
+        self, name: str, unit: Literal["requests", "tokens"], amount: int, limit: int, headers: Headers
+    ) -> None:
+        cost = amount * _MINUTE / limit
+        spent, debt = await self._buckets.spend(f"{unit}:{name}", cost, _FULL_DEBT)
+        headers[f"x-ratelimit-limit-{unit}"] = str(limit)
+        headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, int((_FULL_DEBT - debt) * limit / _MINUTE)))
+        headers[f"x-ratelimit-reset-{unit}"] = f"{debt:.3f}s"
+        if not spent:
+            raise too_many_requests(f"This key has used its {limit} {unit} a minute.", debt + cost - _MINUTE)

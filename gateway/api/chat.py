@@ -1,0 +1,160 @@
+"""/v1/chat/completions"""
+
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from gateway.api.messages import ChatMessages, conversation_of, read_messages
+from gateway.api.parameters import Alternatives, Choices, Parameters, ReasoningEffort, TokenLimit, answer_schema
+from gateway.api.parsing import Json, parse_body
+from gateway.api.tools import ToolChoiceParameter, choose_tools, read_tools
+from gateway.api.wire import ChoicesReply, Reply, ending, logprob_body, to_json
+from gateway.errors import invalid
+from gateway.job import Job
+from gateway.output.parts import CallArguments, CallStart, Part, Reasoning, Text, Update
+
+
+class _JsonSchema(Struct):
+    schema: Json | None = None
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+
+class _Request(Parameters, kw_only=True):
+    refused: ClassVar[dict[str, tuple[object, str]]] = {
+        "modalities": (["text"], "the gateway serves text only"),
+        "audio": (None, "the gateway serves text only"),
+        "functions": ([], "use `tools`"),
+        "function_call": ("none", "use `tool_choice`"),
+        "web_search_options": (None, "the gateway does not search"),
+        "moderation": (None, "the gateway does not moderate"),
+        "verbosity": ("medium", "no backend can honour it"),
+    }
+
+    messages: ChatMessages
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    n: Choices = 1
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    response_format: _ResponseFormat | None = None
+    tools: list[Json] | None = None
+    tool_choice: ToolChoiceParameter = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    trim_history: bool = False
+    prediction: Any = None  # only a hint for speed
+    modalities: Any = None
+    audio: Any = None
+    functions: Any = None
+    function_call: Any = None
+    web_search_options: Any = None
+    moderation: Any = None
+    verbosity: Any = None
+
+
+def translate(body: bytes, request_id: str) -> tuple[Job, Reply]:
+    request = parse_body(body, _Request)
+    request.require_supported()
+    if request.top_logprobs and not request.logprobs:
+        raise invalid("top_logprobs", "needs `logprobs: true`")
+    schema = None
+    if format_ := request.response_format:
+        given = format_.json_schema.schema if format_.json_schema else None
+        schema = answer_schema(format_.type, given, "response_format.json_schema.schema")
+    tools, tool_choice = choose_tools(read_tools(request.tools), request.tool_choice, request.parallel_tool_calls)
+    job = Job(
+        model=request.model,
+        input=conversation_of(
+            read_messages(request.messages),
+            tools,
+            request.chat_template_kwargs,
+            request.add_generation_prompt,
+            request.continue_final_message,
+        ),
+        size=len(body),
+        sampling=request.sampling(request.top_logprobs if request.logprobs else None, schema),
+        max_tokens=request.max_completion_tokens or request.max_tokens,
+        choices_per_prompt=request.n,
+        stop_strings=request.stop_strings,
+        streamed=request.stream,
+        tool_choice=tool_choice,
+        reasoning_effort=request.reasoning_effort,
+        trim_history=request.trim_history,
+    )
+    return job, _ChatReply(request_id, request)
+
+
+class _ChatReply(ChoicesReply):
+    def __init__(self, request_id: str, request: _Request) -> None:
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        super().__init__(f"chatcmpl-{request_id}", kind, request.model, request.include_usage)
+        # For each choice that has begun, a chunk of plain text as the bytes before and after that text.
+        self._text_chunks: dict[int, tuple[bytes, bytes]] = {}
+
+    def whole_choice(self, update: Update) -> Json:
+        fields = _fields_of(update.parts)
+        for call in fields.get("tool_calls", ()):
+            del call["index"]
+        message = {"role": "assistant", "content": None if "tool_calls" in fields else "", "refusal": None} | fields
+        return {"index": update.choice, "message": message, "logprobs": _logprobs(update)} | ending(update)
+
+    def events(self, update: Update) -> bytes:
+        index, parts = update.choice, update.parts
+        if index not in self._text_chunks:
+            before, _, after = self._chunk(index, {"content": 0}).partition(b'{"content":0')
+            self._text_chunks[index] = (before + b'{"content":', after)
+            return self._chunk(index, {"role": "assistant", "content": ""}) + self.events(update)
+        if len(parts) == 1 and type(parts[0]) is Text and not (update.logprobs or update.finish):
+            return to_json(parts[0].text).join(self._text_chunks[index])
+        events = self._chunk(index, _fields_of(parts), _logprobs(update)) if parts or update.logprobs else b""
+        if update.finish:
+            events += self.chunk({"index": index, "delta": {}, "logprobs": None} | ending(update))
+        return events
+
+    def _chunk(self, index: int, delta: Json, logprobs: Json | None = None) -> bytes:
+        return self.chunk({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None})
+
+
+def _fields_of(parts: list[Part]) -> Json:
+    """With one entry for each call: older clients merge two of the same index wrongly."""
+    text: list[str] = []
+    reasoning: list[str] = []
+    starts: dict[int, CallStart] = {}
+    arguments: dict[int, list[str]] = {}
+    for part in parts:
+        match part:
+            case Text():
+                text.append(part.text)
+            case Reasoning():
+                reasoning.append(part.text)
+            case CallStart():
+                starts[part.index], arguments[part.index] = part, []
+            case CallArguments():
+                arguments.setdefault(part.index, []).append(part.text)
+    calls = [_call(index, starts.get(index), "".join(pieces)) for index, pieces in arguments.items()]
+    fields = {"content": "".join(text), "reasoning_content": "".join(reasoning), "tool_calls": calls}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _call(index: int, start: CallStart | None, arguments: str) -> Json:
+    if start is None:
+        return {"index": index, "function": {"arguments": arguments}}
+    return {
+        "index": index,
+        "id": start.id,
+        "type": "function",
+        "function": {"name": start.name, "arguments": arguments},
+    }
+
+
+def _logprobs(update: Update) -> Json | None:
+    if update.logprobs is None:
+        return None
+    return {"content": [logprob_body(token) for token in update.logprobs], "refusal": None}

@@ -1,0 +1,100 @@
+"""One HTTP request and its answer, on plain ASGI: a framework's response classes cost a fifth more a token."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from gateway.api.wire import error_body, to_json
+from gateway.errors import ApiError
+from gateway.telemetry.metrics import NONE
+from gateway.telemetry.record import RequestRecord
+
+_TRACEPARENT = re.compile(rb"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+class Exchange:
+    def __init__(
+        self, scope: Mapping[str, Any], receive: Callable[[], Awaitable[Any]], send: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        self.method: str = scope["method"]
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        traceparent = _TRACEPARENT.fullmatch(self.headers.get(b"traceparent", b""))
+        self.record = RequestRecord(scope["path"], traceparent=traceparent[0].decode() if traceparent else None)
+        self.has_begun = False
+        self.waiting_since: float | None = None  # for the client, to send or to read
+        self.interruption: ApiError | None = None
+        self.error_event: Callable[[ApiError], bytes] | None = None
+        self._receive = receive
+        self._send = send
+        self._task = asyncio.current_task()
+        self._watcher: asyncio.Task[None] | None = None
+
+    def interrupt(self, reason: ApiError) -> None:
+        """Cancels the work on this request, which aborts its generations and frees its slots."""
+        if self._task and self.interruption is None:
+            self.interruption = reason
+            self._task.cancel()
+
+    def detach(self) -> None:
+        self._task = None
+        if self._watcher:
+            self._watcher.cancel()
+
+    async def read_body(self, limit: int) -> bytes:
+        """From then on, a client that leaves interrupts the request."""
+        chunks, size, more = [], 0, True
+        while more and max(size, int(self.headers.get(b"content-length", 0))) <= limit:
+            self.waiting_since = time.monotonic()
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise _client_left()
+            chunks.append(message["body"])
+            size, more = size + len(chunks[-1]), message["more_body"]
+        self.waiting_since = None
+        if more or size > limit:
+            raise ApiError(413, "request_too_large", f"The body is larger than the limit of {limit} bytes.")
+        self._watcher = asyncio.create_task(self._watch())
+        return b"".join(chunks)
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.interrupt(_client_left())
+
+    async def reply(self, body: object, status: int = 200) -> None:
+        content = to_json(body)
+        await self._begin(status, {"content-type": "application/json", "content-length": str(len(content))})
+        await self._send({"type": "http.response.body", "body": content})
+
+    async def stream(self, events: bytes, *, more: bool = True) -> None:
+        """The headers wait for the first token, so that a failure before it can still have its status."""
+        if not self.has_begun:
+            await self._begin(200, _STREAM_HEADERS)
+        self.waiting_since = time.monotonic()
+        await self._send({"type": "http.response.body", "body": events, "more_body": more})
+        self.waiting_since = None
+
+    async def fail(self, error: ApiError) -> None:
+        self.record.status, self.record.error = error.status, error.code
+        if not self.has_begun:
+            self.record.headers |= error.headers
+            await self.reply(error_body(error), error.status)
+        elif self.error_event and self.waiting_since is None:  # a client that does not read gets no last word
+            await self.stream(self.error_event(error), more=False)
+
+    async def _begin(self, status: int, headers: dict[str, str]) -> None:
+        self.has_begun, record = True, self.record
+        headers = headers | record.headers | {"x-request-id": record.id}
+        if record.backend != NONE:
+            headers["x-gateway-backend"] = record.backend
+        if record.notices:
+            headers["x-gateway-notice"] = ", ".join(sorted(record.notices))
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+
+def _client_left() -> ApiError:
+    return ApiError(499, "client_disconnected", "The client closed the connection.")

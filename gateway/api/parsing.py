@@ -1,0 +1,74 @@
+"""Reads a request's JSON into typed values, with errors that name the field."""
+
+import codecs
+import difflib
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from gateway.errors import ApiError, invalid
+
+MAX_NESTING = 64
+T = TypeVar("T")
+S = TypeVar("S", bound=Struct)
+Json = dict[str, Any]
+_FIELD_PROBLEM = re.compile(r"Object (missing required|contains unknown) field `(.*)`", re.DOTALL)
+
+
+def decode(data: bytes | str, place: str | None = None) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except RecursionError:
+        raise _too_deep(place) from None
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise invalid(place, f"{'is' if place else 'The body is'} not valid JSON. {error}", "invalid_json") from None
+
+
+def parse_body(body: bytes, shape: type[S]) -> S:
+    document = decode(body.removeprefix(codecs.BOM_UTF8))
+    if not isinstance(document, dict):
+        raise invalid(None, "The body must be a JSON object.", "invalid_type")
+    return convert(without_nulls(document), shape)
+
+
+def without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def convert(value: object, shape: type[T], place: str = "") -> T:
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise _explained(str(error), shape, place) from None
+
+
+def require_shallow(value: object, place: str) -> None:
+    """For the values whose shape is the client's own: schemas, arguments and template variables."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        ]
+        if not containers:
+            return
+        level = [inner for container in containers for inner in container]
+    raise _too_deep(place)
+
+
+def _too_deep(place: str | None) -> ApiError:
+    return invalid(place, f"{'is' if place else 'The body is'} nested more than {MAX_NESTING} levels deep", "too_deep")
+
+
+def _explained(message: str, shape: type, place: str) -> ApiError:
+    problem, _, path = message.rpartition(" - at `$") if " - at `$" in message else (message, "", "")
+    place += path.removesuffix("`")
+    if not (match := _FIELD_PROBLEM.fullmatch(problem)):
+        return invalid(place.lstrip(".") or None, problem[:300])
+    field = f"{place}.{match[2][:100]}".lstrip(".")
+    if match[1] == "missing required":
+        return invalid(field, "is required", "missing_required_parameter")
+    nearest = difflib.get_close_matches(field, getattr(shape, "__struct_encode_fields__", ()), n=1)
+    hint = f". Did you mean `{nearest[0]}`?" if nearest else ""
+    return invalid(field, f"is not a parameter that the gateway knows{hint}", "unknown_parameter")

@@ -1,0 +1,67 @@
+"""Every HTTP route, and OpenAI's error body for whatever reaches none of them."""
+
+from functools import partial
+
+from litestar import Litestar, Response, asgi
+from litestar.exceptions import HTTPException
+from litestar.handlers import ASGIRouteHandler
+from litestar.types import Receive, Scope, Send
+
+from gateway.access.limits import Limits
+from gateway.api import chat, completions, responses
+from gateway.api.exchange import Exchange
+from gateway.api.generation import generate
+from gateway.api.parsing import Json
+from gateway.api.status import AnyRequest, status_routes
+from gateway.api.tokens import TokenRoutes
+from gateway.api.traffic import Handler, Traffic, internal_error
+from gateway.api.ui import ui_routes
+from gateway.api.wire import error_body
+from gateway.errors import ApiError
+from gateway.fleet.fleet import Fleet
+from gateway.pipeline import Pipeline
+from gateway.telemetry.logs import log_internal_error
+from gateway.telemetry.metrics import Metrics
+
+
+def create_api(fleet: Fleet, limits: Limits, traffic: Traffic, metrics: Metrics) -> Litestar:
+    pipeline, tokens = Pipeline(fleet, limits), TokenRoutes(fleet, limits)
+    posts: dict[str, Handler] = {
+        "/v1/chat/completions": partial(generate, pipeline, chat.translate),
+        "/v1/completions": partial(generate, pipeline, completions.translate),
+        "/v1/responses": partial(generate, pipeline, responses.translate),
+        "/tokenize": tokens.tokenize,
+        "/detokenize": tokens.detokenize,
+    }
+    return Litestar(
+        [
+            *(_post(path, handler, traffic) for path, handler in posts.items()),
+            *status_routes(fleet, traffic, metrics),
+            ui_routes(),
+        ],
+        exception_handlers={Exception: _error_response, HTTPException: _error_response},
+        openapi_config=None,
+        logging_config=None,
+    )
+
+
+def _post(path: str, handler: Handler, traffic: Traffic) -> ASGIRouteHandler:
+    @asgi(path, copy_scope=False)
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST":
+            raise ApiError(405, "method_not_allowed", f"{path} takes POST.", headers={"allow": "POST"})
+        await traffic.serve(Exchange(scope, receive, send), handler)
+
+    return route
+
+
+def _error_response(request: AnyRequest, error: Exception) -> Response[Json]:
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        message = f"There is no route {request.scope['path'][:200]}. The OpenAI SDK's base URL ends in /v1."
+        error = ApiError(404, "unknown_url", message)
+    elif isinstance(error, HTTPException) and error.status_code < 500:
+        error = ApiError(error.status_code, "invalid_request", error.detail, headers=error.headers)
+    elif not isinstance(error, ApiError):
+        log_internal_error(error)
+        error = internal_error()
+    return Response(error_body(error), status_code=error.status, headers=error.headers)

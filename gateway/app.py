@@ -1,0 +1,58 @@
+"""The composition root: makes every part from a configuration."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gateway.access.buckets import Buckets, LocalBuckets, RedisBuckets
+from gateway.access.keys import Keyring
+from gateway.access.limits import Limits
+from gateway.api.routes import create_api
+from gateway.api.traffic import Traffic
+from gateway.backends import require_installed
+from gateway.config.schema import Config
+from gateway.errors import SetupError
+from gateway.fleet.fleet import Fleet
+from gateway.telemetry.metrics import Metrics
+
+if TYPE_CHECKING:
+    from gateway.telemetry.tracing import Tracing
+
+
+class App:
+    """`shared_folder` is where the workers of one server keep their limits."""
+
+    def __init__(self, config: Config, shared_folder: Path | None = None) -> None:
+        for model in config.models:
+            for backend in model.backends:
+                require_installed(backend.type)
+        self.config = config
+        self.metrics = Metrics()
+        self.fleet = Fleet(self.metrics, config.server.workers)
+        self._tracing = _tracing(config.server.otlp_endpoint)
+        self.traffic = Traffic(config.server, Keyring(config.keys), self.metrics, self._tracing)
+        buckets: Buckets = LocalBuckets(shared_folder)
+        if config.redis_url:
+            buckets = RedisBuckets(config.redis_url, buckets, self.metrics.redis_failures)
+        self._buckets = buckets
+        self.api = create_api(self.fleet, Limits(buckets), self.traffic, self.metrics)
+
+    async def reconfigure(self, config: Config) -> None:
+        await self.fleet.reload(config.models)
+        self.traffic.keyring = Keyring(config.keys)
+
+    async def close(self) -> None:
+        await self.fleet.close()
+        await self._buckets.close()
+        if self._tracing:
+            self._tracing.close()
+
+
+def _tracing(endpoint: str | None) -> "Tracing | None":
+    if endpoint is None:
+        return None
+    if not (find_spec("opentelemetry") and find_spec("opentelemetry.exporter")):
+        raise SetupError("server.otlp_endpoint needs the `tracing` extra. In the checkout: pip install '.[tracing]'")
+    from gateway.telemetry.tracing import Tracing
+
+    return Tracing(endpoint)

@@ -1,0 +1,141 @@
+"""All models by name. A change of configuration is made whole, or not at all."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gateway.concurrency import in_daemon_thread
+from gateway.config.schema import KeyConfig, ModelConfig
+from gateway.errors import ApiError, SetupError
+from gateway.fleet.served import ServedModel
+from gateway.model.files import read_text
+from gateway.prompt.prompter import Prompter
+from gateway.routing.group import ReplicaGroup
+from gateway.telemetry.logs import log
+from gateway.telemetry.metrics import Metrics
+from gateway.verify.files import verify_files
+from gateway.verify.report import Finding, failures
+
+_PROMPTER_KEYS = ("model", "revision", "tokenizer", "chat_template", "tool_format", "reasoning")
+_VERDICT_SECONDS = 20  # a reload waits this long for new replicas, so that it opens no gap
+
+
+class Fleet:
+    def __init__(self, metrics: Metrics, workers: int) -> None:
+        self.models: dict[str, ServedModel] = {}
+        self._metrics = metrics
+        self._workers = workers
+        self._retiring: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_ready(self) -> bool:
+        return any(model.is_ready for model in self.models.values())
+
+    def allowed(self, key: KeyConfig | None) -> list[ServedModel]:
+        return [model for name, model in self.models.items() if key is None or key.allows(name)]
+
+    def find(self, name: str, key: KeyConfig | None) -> ServedModel:
+        if name in self.models and (key is None or key.allows(name)):
+            return self.models[name]
+        if not self.models:
+            raise ApiError(503, "no_replica_available", "The gateway is starting.", headers={"retry-after": "5"})
+        names = ", ".join(model.config.name for model in self.allowed(key)) or "none"
+        message = f"The model `{name[:200]}` does not exist, or this key may not use it. Available: {names}."
+        raise ApiError(404, "model_not_found", message, param="model")
+
+    async def start(self, configs: Sequence[ModelConfig]) -> None:
+        for config, model, findings in [await self._load(config) for config in configs]:
+            model.switch_to(config, findings, {} if failures(findings) else model.start_groups(config))
+            self.models[config.name] = model
+
+    async def first_verdicts(self) -> None:
+        await _first_verdicts(group for model in self.models.values() for group in model.groups.values())
+
+    async def reload(self, configs: Sequence[ModelConfig]) -> None:
+        if _engines(configs) != _engines(model.config for model in self.models.values()):
+            raise SetupError("it changes an in-process engine or its model, which takes a restart")
+        loaded = [await self._load(config) for config in configs]
+        for config, model, findings in loaded:
+            old = self.models.get(config.name)
+            if (failed := failures(findings)) and not (old and failures(old.findings)):
+                raise SetupError(f"{config.name} fails the check `{failed[0].check}`: {failed[0].summary}")
+            if old and old.groups and old is not model and any(backend.in_process for backend in config.backends):
+                raise SetupError(f"{config.name} has an in-process engine, so a new template takes a restart")
+
+        planned = [{} if failures(findings) else model.start_groups(config) for config, model, findings in loaded]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_VERDICT_SECONDS):
+                await _first_verdicts(g for groups in planned for g in groups.values() if not g.config.in_process)
+
+        for model_name, backend in _series(m.config for m in self.models.values()) - _series(configs):
+            self._metrics.of(model_name, backend).forget_replicas()
+        before, self.models = self.models, {config.name: model for config, model, _ in loaded}
+        for (config, model, findings), groups in zip(loaded, planned, strict=True):
+            for unused in model.switch_to(config, findings, groups):
+                self._in_background(unused.close())
+        for name, model in before.items():
+            if self.models.get(name) is not model:
+                self._in_background(model.retire())
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._retiring, *(model.retire() for model in self.models.values()))
+
+    async def _load(self, config: ModelConfig) -> tuple[ModelConfig, ServedModel, list[Finding]]:
+        try:
+            model = self.models.get(config.name)
+            if model is None or not _has_prompter_for(model, config):
+                log.info("loading", model=config.name, source=config.model)
+                prompter = await in_daemon_thread(partial(Prompter, config))
+                model = ServedModel(config, prompter, self._metrics, self._workers)
+            findings = await in_daemon_thread(partial(verify_files, model.prompter, config))
+        except SetupError as error:
+            raise SetupError(f"model {config.name}: {error}") from None
+        for finding in findings:
+            if finding.status in ("failed", "warning") and finding not in model.findings:
+                _log_finding(config.name, finding)
+        return config, model, findings
+
+    def _in_background(self, closing: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(closing)
+        self._retiring.add(task)
+        task.add_done_callback(self._retiring.discard)
+
+
+async def _first_verdicts(groups: Iterable[ReplicaGroup]) -> None:
+    for group in list(groups):
+        await group.first_verdicts()
+
+
+def _prompter_settings(config: ModelConfig) -> list[object]:
+    return [getattr(config, key) for key in _PROMPTER_KEYS]
+
+
+def _has_prompter_for(model: ServedModel, config: ModelConfig) -> bool:
+    if _prompter_settings(model.config) != _prompter_settings(config):
+        return False
+    path = config.chat_template
+    return path is None or path == "chatml" or read_text(Path(path)) == model.prompter.files.templates["default"]
+
+
+def _engines(configs: Iterable[ModelConfig]) -> dict[tuple[str, str], object]:
+    return {
+        (config.name, name): (backend, config.context_length, _prompter_settings(config))
+        for config in configs
+        for name, backend in config.named_backends()
+        if backend.in_process
+    }
+
+
+def _series(configs: Iterable[ModelConfig]) -> set[tuple[str, str]]:
+    return {(config.name, name) for config in configs for name, _ in config.named_backends()}
+
+
+def _log_finding(model: str, finding: Finding) -> None:
+    where = {"model": model, "check": finding.check, "problem": finding.summary}
+    if finding.status == "failed":
+        log.error("check_failed", **where, cause=finding.cause, fix=finding.fix)
+    else:
+        log.warning("check_warning", **where)

@@ -1,0 +1,87 @@
+"""One model as it is served: its prompter, the verdict on its files, and its replicas."""
+
+import asyncio
+
+from gateway.config.schema import ModelConfig
+from gateway.errors import ApiError
+from gateway.prompt.budget import Window
+from gateway.prompt.prompter import Prompter
+from gateway.routing.group import ReplicaGroup
+from gateway.routing.pool import Pool
+from gateway.telemetry.metrics import Metrics
+from gateway.verify.report import Finding, failures
+
+Groups = dict[str, ReplicaGroup]
+
+
+class ServedModel:
+    def __init__(self, config: ModelConfig, prompter: Prompter, metrics: Metrics, workers: int) -> None:
+        self.config = config
+        self.prompter = prompter
+        self.pool = Pool(config.routing, metrics.queued.labels(config.name), workers)
+        self.findings: list[Finding] = []
+        self.groups: Groups = {}
+        self.open_requests = 0
+        self._failed: list[Finding] = []
+        self._is_retired = False
+        self._metrics = metrics
+        self._workers = workers
+        metrics.count_refusals_from_zero(config.name)
+
+    @property
+    def is_ready(self) -> bool:
+        return any(replica.state == "ready" for replica in self.pool.replicas)
+
+    @property
+    def widest_window(self) -> Window | None:
+        ready = [replica for replica in self.pool.replicas if replica.state == "ready"]
+        windows = [replica.window for replica in ready or self.pool.replicas if replica.window]
+        return max(windows, key=lambda window: window.max_prompt_tokens, default=None)
+
+    @property
+    def context_length(self) -> int | None:
+        window = self.widest_window
+        return window.context_length if window else self.config.context_length or self.prompter.files.context_length
+
+    def require_verified(self) -> None:
+        if self._failed:
+            message = f"This model's files failed the check `{self._failed[0].check}`: {self._failed[0].summary}."
+            raise ApiError(503, "model_not_verified", message, headers={"x-should-retry": "false"})
+
+    def start_groups(self, config: ModelConfig) -> Groups:
+        """The groups for a configuration. New ones begin to verify, but get no traffic before `switch_to`."""
+        groups = {}
+        for name, backend in config.named_backends():
+            group = self.groups.get(name)
+            if group is None or group.config != backend:
+                metrics = self._metrics.of(config.name, name)
+                group = ReplicaGroup(name, backend, config, self.prompter, metrics, self._workers, self._changed)
+            groups[name] = group
+        return groups
+
+    def switch_to(self, config: ModelConfig, findings: list[Finding], groups: Groups) -> list[ReplicaGroup]:
+        """Gives the groups that are no longer used."""
+        unused = [group for name, group in self.groups.items() if groups.get(name) is not group]
+        self.config, self.pool.config, self.groups = config, config.routing, groups
+        self.findings, self._failed = findings, failures(findings)
+        for group in groups.values():
+            group.reconfigure(config)
+        if self._failed:
+            for name, _ in config.named_backends():
+                self._metrics.of(config.name, name).show_replicas(["quarantined"], 0, verified=False)
+        self._changed()
+        return unused
+
+    async def retire(self) -> None:
+        """Requests that have begun keep their replicas to the end, failover included."""
+        self._is_retired = True
+        while self.open_requests:
+            await asyncio.sleep(0.1)
+        await asyncio.gather(*(group.close() for group in self.groups.values()))
+
+    def _changed(self) -> None:
+        self.pool.replicas = [replica for group in self.groups.values() for replica in group.replicas]
+        self.pool.reconsider()
+        if not self._is_retired:  # its successor has the same series
+            for group in self.groups.values():
+                group.publish()

@@ -1,0 +1,118 @@
+"""A request's way through the gateway, whichever endpoint it came by."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import aclosing
+from typing import Any
+
+from gateway.access.limits import Limits
+from gateway.config.schema import KeyConfig
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.served import ServedModel
+from gateway.job import Job, Usage
+from gateway.output.parts import Update
+from gateway.output.writer import ReplyWriter
+from gateway.plan import Choice, is_quick, make_plan
+from gateway.routing.failover import Route
+from gateway.telemetry.record import RequestRecord
+
+Deliver = Callable[[Update], Awaitable[None]]
+
+
+class Pipeline:
+    def __init__(self, fleet: Fleet, limits: Limits) -> None:
+        self._fleet = fleet
+        self._limits = limits
+
+    async def run(self, job: Job, key: KeyConfig | None, record: RequestRecord, deliver: Deliver) -> Usage:
+        """Delivers a streamed choice as it grows, and an unstreamed one as a single update."""
+        model = self._fleet.find(job.model, key)
+        record.model = job.model
+        model.require_verified()
+        model.pool.refuse_if_overloaded(record.key)
+        usage, reserved = Usage(), 0
+        model.open_requests += 1
+        try:
+            await self._limits.admit_request(key, record.headers)
+            if is_quick(job, model):
+                plan = make_plan(job, model, record.key)
+            else:
+                plan = await asyncio.to_thread(make_plan, job, model, record.key)
+            record.notices.update(plan.notices)
+            await self._limits.admit_tokens(key, plan.prompt_tokens, record.headers)
+            reserved = plan.prompt_tokens
+            await _all_or_none([_generate(choice, model, record, usage, deliver) for choice in plan.choices])
+            return usage
+        finally:
+            model.open_requests -= 1
+            record.prompt_tokens, record.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+            record.completion_tokens = usage.completion_tokens
+            await self._limits.settle_tokens(key, usage.prompt_tokens + usage.completion_tokens - reserved)
+
+
+async def _all_or_none(generations: list[Coroutine[Any, Any, None]]) -> None:
+    if len(generations) == 1:
+        return await generations[0]
+    try:
+        async with asyncio.TaskGroup() as group:
+            for generation in generations:
+                group.create_task(generation)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _generate(choice: Choice, model: ServedModel, record: RequestRecord, usage: Usage, deliver: Deliver) -> None:
+    demand = choice.demand
+    prompt_ids = demand.ids if demand.sampling.return_token_ids else None
+    route = Route(model.pool, model.prompter, demand, model.config.max_output_tokens, record)
+    writer, first_token_at = None, 0.0
+    try:
+        async with aclosing(route.deltas()) as deltas:
+            async for delta in deltas:
+                if delta is None:
+                    writer = None
+                    continue
+                if writer is None:
+                    writer = ReplyWriter(
+                        choice.index, model.prompter, choice.form, demand.sampling.logprobs, prompt_ids
+                    )
+                    first_token_at = time.monotonic()
+                writer.feed(delta, route.budget)
+                if writer.finish:
+                    break
+                if demand.streamed:
+                    await deliver(writer.take())
+    finally:
+        if writer:
+            _account(choice, route, writer, first_token_at, record, usage)
+    assert writer is not None
+    await deliver(writer.take())  # with the slot free again
+
+
+def _account(
+    choice: Choice, route: Route, writer: ReplyWriter, first_token_at: float, record: RequestRecord, usage: Usage
+) -> None:
+    """Also for a choice that was left or failed: its tokens were written all the same."""
+    metrics = route.replica.metrics
+    if choice.counts_prompt:
+        usage.prompt_tokens += route.prompt_tokens
+        metrics.prompt_tokens.inc(route.prompt_tokens)
+        if route.cached_tokens:
+            usage.cached_tokens += route.cached_tokens
+            metrics.cached_tokens.inc(route.cached_tokens)
+    usage.completion_tokens += writer.tokens
+    metrics.completion_tokens.inc(writer.tokens)
+    if route.by_token:
+        metrics.first_token.observe(first_token_at - record.arrived)
+        if writer.tokens > 1:
+            metrics.per_token.observe((time.monotonic() - first_token_at) / (writer.tokens - 1))
+    if finish := writer.finish:
+        usage.reasoning_tokens += finish.reasoning_tokens
+        record.finish_reasons.append(finish.reason)
+        metrics.finishes[finish.reason].inc()
+        metrics.output.observe(writer.tokens)
+        metrics.budget_used.observe(min(1, writer.tokens / route.budget.tokens))
+        if truncation := finish.truncation:
+            record.truncation = truncation
+            metrics.truncations[truncation.cause, truncation.cut].inc()

@@ -1,0 +1,173 @@
+"""Turns a job into what each of its choices needs: ids, a grammar, and the form to look for in the reply."""
+
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.backends.base import Sampling, Schema
+from gateway.backends.grammar import compile_problem
+from gateway.errors import invalid, unsupported
+from gateway.fleet.served import ServedModel
+from gateway.job import Job, Texts
+from gateway.output.parser import ReplyForm
+from gateway.output.tool_formats import FORCED_KEY
+from gateway.output.tool_grammar import calls_schema
+from gateway.prompt.conversation import Conversation
+from gateway.prompt.prompter import Prompt, Prompter
+from gateway.prompt.text_form import TextForm, text_form
+from gateway.prompt.trim import trimmed_prompt
+from gateway.routing.choice import Affinity
+from gateway.routing.demand import Demand
+
+# Beyond these sizes, encoding would hold up other streams for more than a few milliseconds.
+_INLINE_BYTES, _INLINE_BYTES_FAST = 12_000, 48_000
+_SEEDS = 2**63
+
+
+class Choice(Struct, frozen=True):
+    index: int
+    demand: Demand
+    form: ReplyForm
+    counts_prompt: bool  # a prompt is counted once, however many choices it has
+
+
+class Plan(Struct, frozen=True):
+    choices: list[Choice]
+    prompt_tokens: int
+    notices: list[str]
+
+
+def is_quick(job: Job, model: ServedModel) -> bool:
+    """Whether the work may be done on the event loop. A thread costs more than a short prompt does."""
+    if job.sampling.schema is not None or job.tool_choice.mode == "required" or job.trim_history:
+        return False
+    uses_fast_encoder = model.prompter.encoder.is_fast and isinstance(job.input, Conversation)
+    return job.size <= (_INLINE_BYTES_FAST if uses_fast_encoder else _INLINE_BYTES)
+
+
+def make_plan(job: Job, model: ServedModel, key_name: str | None) -> Plan:
+    tools = job.tool_schemas
+    sampling, schema_parameter = _with_grammar(job, tools)
+    if sampling.logit_bias:
+        model.prompter.from_ids(list(sampling.logit_bias), "logit_bias")
+    prompts = make_prompts(job, model, has_grammar=sampling.schema is not None)
+    notices = [notice for prompt in prompts for notice in prompt.notices]
+    if tools and sampling.schema is None and _has_strict_tool(job):
+        notices.append("strict_not_enforced")
+
+    choices: list[Choice] = []
+    for prompt in prompts:
+        if not prompt.ids:
+            raise invalid(job.prompt_parameter, "gives the model no token to begin from")
+        form = _reply_form(job, model.prompter, prompt, tools, sampling.schema is not None)
+        demand = Demand(
+            ids=prompt.ids,
+            text=_text_for_backends(model, prompt),
+            sampling=sampling,
+            max_tokens=job.max_tokens,
+            affinity=Affinity.of_chat(job.input)
+            if isinstance(job.input, Conversation)
+            else Affinity.of_ids(prompt.ids),
+            key_name=key_name,
+            streamed=job.streamed,
+            stop_strings=form.stop_strings,
+            engine_may_stop=form.is_plain,
+            prompt_parameter=job.prompt_parameter,
+            schema_parameter=schema_parameter,
+        )
+        for number in range(job.choices_per_prompt):
+            choices.append(Choice(len(choices), _with_own_seed(demand, number), form, number == 0))
+    return Plan(choices, sum(len(prompt.ids) for prompt in prompts), notices)
+
+
+def make_prompts(job: Job, model: ServedModel, *, has_grammar: bool = False) -> list[Prompt]:
+    prompter = model.prompter
+    if isinstance(job.input, Texts):
+        from_text = partial(prompter.from_text, automatic_tokens=job.input.automatic_tokens)
+        return [from_text(each) if isinstance(each, str) else prompter.from_ids(each) for each in job.input.prompts]
+    conversation = _with_effort(job.input, job.reasoning_effort, prompter)
+    if has_grammar and conversation.continue_final_message:
+        raise invalid("continue_final_message", "a grammar cannot begin in the middle of a reply; leave out the schema")
+    # A grammar holds from the first token, so a block of reasoning that the template opens must be closed.
+    make = partial(prompter.from_conversation, skip_reasoning=has_grammar)
+    if job.trim_history and (window := model.widest_window):
+        return [trimmed_prompt(conversation, make, window, job.max_tokens or model.config.max_output_tokens)]
+    return [make(conversation)]
+
+
+def _with_grammar(job: Job, tools: dict[str, Schema]) -> tuple[Sampling, str]:
+    """The sampling with the schema that the engine enforces, and the parameter to blame for that schema."""
+    answer, choice = job.sampling.schema, job.tool_choice
+    if answer is not None:
+        _require_enforceable(answer, job.schema_parameter)
+    if not tools or (answer is None and choice.mode == "auto"):
+        return job.sampling, job.schema_parameter
+    if choice.mode == "required":
+        answer = None
+    elif answer and FORCED_KEY in answer.get("properties", ()):
+        raise invalid(job.schema_parameter, f"beside tools, it cannot have a property named {FORCED_KEY}")
+    callable_ = {choice.only: tools[choice.only]} if choice.only else tools
+    for name, parameters in callable_.items():
+        _require_enforceable(parameters, "tools", f"the parameters of {name}")
+    schema = calls_schema(callable_, parallel=choice.parallel and not choice.only, or_answer=answer)
+    _require_enforceable(schema, "tools")
+    return replace(job.sampling, schema=schema), "tools" if answer is None else job.schema_parameter
+
+
+def _require_enforceable(schema: Schema, parameter: str, what: str = "this schema") -> None:
+    if problem := compile_problem(schema):
+        raise invalid(parameter, f"no grammar can enforce {what}: {problem[:500]}", "invalid_json_schema")
+
+
+def _has_strict_tool(job: Job) -> bool:
+    tools = job.input.tools if isinstance(job.input, Conversation) else None
+    return any(tool["function"].get("strict") for tool in tools or ())
+
+
+def _with_effort(conversation: Conversation, effort: str | None, prompter: Prompter) -> Conversation:
+    if effort is None or prompter.template is None:
+        return conversation
+    variables: dict[str, object]
+    if "reasoning_effort" in prompter.template.source:
+        variables = {"reasoning_effort": effort}
+    elif "enable_thinking" in prompter.template.source and effort in ("none", "medium"):
+        variables = {"enable_thinking": effort != "none"}
+    elif effort == "medium" or (effort == "none" and not prompter.reasons):  # medium is OpenAI's default
+        return conversation
+    else:
+        raise unsupported("reasoning_effort", f"this model's chat template has no setting for `{effort}`")
+    return replace(conversation, template_kwargs=variables | (conversation.template_kwargs or {}))
+
+
+def _reply_form(job: Job, prompter: Prompter, prompt: Prompt, tools: dict[str, Schema], has_grammar: bool) -> ReplyForm:
+    is_chat, new_turn = isinstance(job.input, Conversation), prompt.starts == "turn"
+    tool_format: str | None = None
+    if tools and prompter.template:
+        tool_format = "forced" if has_grammar else prompter.template.tool_format
+        if tool_format is None:
+            raise unsupported("tools", "the form of this model's tool calls is not known. Set its `tool_format`")
+    return ReplyForm(
+        may_reason=bool(prompter.reasons) and is_chat and new_turn and not has_grammar,
+        in_reasoning=prompt.in_reasoning,
+        new_turn=new_turn,
+        is_json=job.sampling.schema is not None and job.tool_choice.mode == "auto",
+        tools=tools,
+        tool_format=tool_format,
+        parallel_calls=job.tool_choice.parallel,
+        stop_strings=job.stop_strings + prompter.stop_strings if is_chat else job.stop_strings,
+    )
+
+
+def _text_for_backends(model: ServedModel, prompt: Prompt) -> TextForm | None:
+    if not any(group.config.type == "tgi" for group in model.groups.values()):
+        return None
+    form = text_form(model.prompter, prompt)
+    return None if form and form.neutralized and model.config.typed_markers == "refuse" else form
+
+
+def _with_own_seed(demand: Demand, number: int) -> Demand:
+    seed = demand.sampling.seed
+    if seed is None:
+        return demand
+    return replace(demand, sampling=replace(demand.sampling, seed=(seed + number) % _SEEDS))
