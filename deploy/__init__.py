@@ -1,0 +1,1 @@
+"""Generates the dashboards and the chart's schema, and checks the container image."""

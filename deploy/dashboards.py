@@ -1,0 +1,212 @@
+"""What each dashboard shows. `make deploy-files` writes them into the chart."""
+
+from deploy.grafana import Json, dashboard, distribution, graph, number
+
+BACKEND = "model, backend"
+BACKEND_LEGEND = "{{model}} / {{backend}}"
+LENGTH = 'finish_reason="length"'
+
+
+def series(metric: str, where: str = "") -> str:
+    return f'gateway_{metric}{{job=~"$job", model=~"$model"{where and ", " + where}}}'
+
+
+def total(expression: str, by: str = "") -> str:
+    return f"sum by ({by}) ({expression})" if by else f"sum({expression})"
+
+
+def rate(metric: str, where: str = "", by: str = "") -> str:
+    return total(f"rate({series(metric, where)}[$__rate_interval])", by)
+
+
+def count(metric: str, where: str = "", by: str = "") -> str:
+    """Over the dashboard's whole time range."""
+    return total(f"increase({series(metric, where)}[$__range])", by)
+
+
+def share(part: str, whole: str) -> str:
+    return f"{part} / ({whole} > 0)"
+
+
+def quantile(which: float, metric: str, by: str = "") -> str:
+    return f"histogram_quantile({which}, {rate(f'{metric}_bucket', by=f'le, {by}' if by else 'le')})"
+
+
+def quantiles(metric: str) -> dict[str, str]:
+    return {f"p{percent} {BACKEND_LEGEND}": quantile(percent / 100, metric, BACKEND) for percent in (50, 95)}
+
+
+def replicas(where: str = "") -> str:
+    """Every gateway pod reports the same remote replicas, so a sum would count them several times."""
+    return f"max by (job, {BACKEND}, state) ({series('replicas', where)})"
+
+
+def overview() -> Json:
+    requests, tokens = "requests_total", "tokens_total"
+    failing = share(rate(requests, 'status=~"5.."'), rate(requests))
+    cached = share(rate(tokens, 'kind="cached"', BACKEND), rate(tokens, 'kind="prompt"', BACKEND))
+    headline = [
+        number("Requests", "Of every status.", "reqps", rate(requests)),
+        number("Errors", "Share of requests that end in 5xx.", "percentunit", failing, red_from=0.05),
+        number("First token, p95", "Includes time in the queue.", "s", quantile(0.95, "time_to_first_token_seconds")),
+        number("Tokens a second", "Written by the models.", "short", rate(tokens, 'kind="completion"')),
+        number("Queued", "Generations waiting for a replica.", "short", total(series("queued_requests")), red_from=1),
+        number(
+            "Replicas out",
+            "Down or quarantined.",
+            "short",
+            total(replicas('state=~"down|quarantined"')),
+            red_from=1,
+        ),
+    ]
+    traffic = [
+        graph(
+            "Traffic",
+            "The backend `none` stands for requests refused before one was chosen.",
+            "reqps",
+            {BACKEND_LEGEND: rate(requests, by=BACKEND)},
+            stacked=True,
+        ),
+        graph(
+            "Errors and refusals",
+            "A stream that fails midway counts under its error. 499 is a client that left.",
+            "reqps",
+            {"{{status}} {{backend}}": rate(requests, 'status!="200"', "status, backend") + " > 0"},
+            stacked=True,
+        ),
+        graph(
+            "Tokens a second",
+            "Cached tokens are part of the prompt tokens.",
+            "short",
+            {"{{model}} {{kind}}": rate(tokens, by="model, kind")},
+        ),
+    ]
+    latency = [
+        graph("Time to first token", "From the request's arrival.", "s", quantiles("time_to_first_token_seconds")),
+        graph("Time per output token", "Each reply's mean.", "s", quantiles("time_per_output_token_seconds")),
+        graph("Request duration", "From arrival to the last byte.", "s", quantiles("request_duration_seconds")),
+    ]
+    load = [
+        graph(
+            "Queue and running generations",
+            "Summed over gateway processes.",
+            "short",
+            {
+                "{{model}} queued": total(series("queued_requests"), "model"),
+                "{{model}} running": total(series("in_flight_requests"), "model"),
+            },
+        ),
+        graph(
+            "Capacity in use",
+            "At 100% a backend's requests go to the next tier, then to the queue.",
+            "percentunit",
+            {
+                BACKEND_LEGEND: share(
+                    total(series("in_flight_requests"), BACKEND), total(series("capacity_requests"), BACKEND)
+                )
+            },
+        ),
+        graph(
+            "Cache hits",
+            "Share of prompt tokens that the engine reports as cached.",
+            "percentunit",
+            {BACKEND_LEGEND: cached},
+        ),
+    ]
+    health = [
+        graph(
+            "Replica health",
+            "Replicas in each state: the most that any one gateway pod sees.",
+            "short",
+            {BACKEND_LEGEND + " {{state}}": replicas() + " > 0"},
+            stacked=True,
+        ),
+        graph(
+            "Failovers",
+            "By the backend that failed. A retry starts again; a resume continues a stream.",
+            "ops",
+            {BACKEND_LEGEND + " {{kind}}": rate("failovers_total", by=f"{BACKEND}, kind")},
+        ),
+    ]
+    return dashboard("overview", "overview", [headline, traffic, latency, load, health])
+
+
+def truncation() -> Json:
+    finishes, cuts, mismatches = "finish_reasons_total", "truncations_total", "token_mismatches_total"
+
+    def headline_share(title: str, about: str, where: str, red_from: float | None = None) -> Json:
+        expression = share(count(cuts, where), count(finishes))
+        return number(title, f"{about} Over the time range.", "percentunit", expression, red_from=red_from)
+
+    def length_by(labels: str) -> str:
+        return share(rate(finishes, LENGTH, labels), rate(finishes, by=labels))
+
+    def cuts_by(label: str) -> dict[str, str]:
+        return {"{{" + label + "}}": f"{rate(cuts, by=label)} / on () group_left () ({rate(finishes)} > 0)"}
+
+    verified = f"min by (job, {BACKEND}) ({series('tokenizer_verified')})"
+    headline = [
+        headline_share("Truncated", "Share of replies that end in `length`.", ""),
+        headline_share("Not asked for", "Cut by a limit that the caller did not set.", 'cause!="request_limit"', 0.05),
+        headline_share("JSON or tool call cut", "Replies that cannot be parsed.", 'cut=~"json|tool_call"', 0.01),
+        number(
+            "Unverified backends",
+            "Not verified yet, or with a replica in quarantine.",
+            "short",
+            total(f"1 - {verified}"),
+            red_from=1,
+        ),
+    ]
+    where = [
+        graph(
+            "Truncated, by model",
+            "Share of replies that end in `length`.",
+            "percentunit",
+            {"{{model}}": length_by("model")},
+        ),
+        graph(
+            "Truncated, by backend",
+            "Share of that backend's replies.",
+            "percentunit",
+            {BACKEND_LEGEND: length_by(BACKEND)},
+        ),
+    ]
+    why = [
+        graph(
+            "Truncated, by cause",
+            "Whose limit it was, as a share of all replies.",
+            "percentunit",
+            cuts_by("cause"),
+            stacked=True,
+        ),
+        graph("Truncated, by what was cut", "As a share of all replies.", "percentunit", cuts_by("cut"), stacked=True),
+    ]
+    lengths = [
+        graph("Output length", "Tokens in a reply.", "short", quantiles("output_tokens")),
+        distribution(
+            "Output length against its limit",
+            "Replies by the share of their limit that they used. Those near 1 were cut, or nearly so.",
+            count("output_budget_used_ratio_bucket", 'le!="+Inf"', "le"),
+        ),
+    ]
+    tokenization = [
+        graph(
+            "Verified",
+            "1 while the tokenizer is verified and no replica is in quarantine.",
+            "bool_yes_no",
+            {BACKEND_LEGEND: verified},
+        ),
+        graph(
+            "Replicas in quarantine",
+            "/admin/status names the failed check.",
+            "short",
+            {BACKEND_LEGEND: replicas('state="quarantined"')},
+        ),
+        graph(
+            "Token mismatches",
+            "Prompts that a backend counted differently from the gateway.",
+            "ops",
+            {BACKEND_LEGEND: rate(mismatches, by=BACKEND)},
+        ),
+    ]
+    return dashboard("truncation", "truncation and tokenization", [headline, where, why, lengths, tokenization])

@@ -1,0 +1,116 @@
+# A Prometheus rule file. The chart wraps it in a PrometheusRule; elsewhere, name it under `rule_files`.
+groups:
+  - name: verbatim-gateway-output
+    rules:
+      - alert: GatewayUnrequestedTruncations
+        expr: |
+          sum by (namespace, job, model) (increase(gateway_truncations_total{cause!="request_limit"}[10m]))
+            / (sum by (namespace, job, model) (increase(gateway_finish_reasons_total[10m])) >= 50)
+            > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.model }}'s replies hit a limit that the caller did not set."
+          runbook: >-
+            Find the cause on the truncation dashboard. For configured_limit, raise max_output_tokens.
+            For context_window, prompts leave too little room, or the model never stops: run `gateway verify`,
+            then raise the context length. For backend_limit, send such requests to another engine.
+
+      - alert: GatewayStructuredOutputCut
+        expr: |
+          (sum by (namespace, job, model) (increase(gateway_truncations_total{cut=~"json|tool_call"}[10m])) >= 3)
+            / (sum by (namespace, job, model) (increase(gateway_finish_reasons_total[10m])) >= 50)
+            > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.model }}'s replies end inside JSON or a tool call."
+          runbook: >-
+            Callers cannot parse these replies. Request log lines with a `truncation` name the key and the cause.
+            For request_limit, ask that caller to raise max_tokens. Otherwise raise the limit that the cause names.
+
+      - alert: GatewayReplicaQuarantined
+        expr: max by (namespace, job, model, backend) (gateway_replicas{state="quarantined"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A replica of {{ $labels.backend }} failed verification for {{ $labels.model }} and gets no traffic."
+          runbook: >-
+            /admin/status and the replica_quarantined log line give the failed check and its fix. Most often the
+            engine has another model or revision than the gateway. The replica returns by itself once it passes.
+
+      - alert: GatewayTokenMismatch
+        expr: sum by (namespace, job, model, backend) (increase(gateway_token_mismatches_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} counted a prompt for {{ $labels.model }} differently from the gateway."
+          runbook: >-
+            The model may have read other tokens than it should. The token_mismatch log line has the request id and
+            both counts. Run `gateway verify`, and compare the engine's tokenizer and revision with the gateway's.
+
+  - name: verbatim-gateway-service
+    rules:
+      - alert: GatewayNoUsableReplica
+        expr: sum by (namespace, job, model) (gateway_replicas{state="ready"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has no usable replica, so its requests get 503."
+          runbook: >-
+            /admin/status gives each replica's state and problem. Starting: wait for the load. Down: read the
+            engine's log, and check the network. Quarantined: apply the fix shown. None listed: DNS has no address.
+
+      - alert: GatewayGone
+        expr: |
+          group by (namespace, job) (last_over_time(gateway_config_reloads_total[6h]))
+            unless group by (namespace, job) (gateway_config_reloads_total)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No process of {{ $labels.job }} answers Prometheus, so no other alert can fire."
+          runbook: >-
+            Read the last lines of the gateway's log: an invalid configuration or an unset variable stops it at once.
+            If it runs, check that Prometheus can reach it. After an uninstall, silence this for six hours.
+
+      - alert: GatewayErrors
+        expr: |
+          sum by (namespace, job, model) (increase(gateway_requests_total{status=~"5.."}[5m]))
+            / (sum by (namespace, job, model) (increase(gateway_requests_total[5m])) >= 20)
+            > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} fail, even after failover."
+          runbook: >-
+            The overview dashboard shows the status and the backend. For 502 and 504, read the backend_failed log
+            lines. For 503, look at replica health and the queue. 500 is a fault in the gateway: see internal_error.
+
+      - alert: GatewaySaturated
+        expr: |
+          (
+            sum by (namespace, job, model) (avg_over_time(gateway_in_flight_requests[2m]))
+              + sum by (namespace, job, model) (avg_over_time(gateway_queued_requests[2m]))
+          ) / (sum by (namespace, job, model) (gateway_capacity_requests) > 0)
+            > 0.9
+          or sum by (namespace, job, model) (avg_over_time(gateway_queued_requests[2m])) >= 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} is over 90% full, or its requests wait in the queue."
+          runbook: >-
+            Add replicas or an overflow tier. If the engines have room, raise max_concurrency. If one caller is the
+            cause, the request log names its key: give that key a limit.
+
+      - alert: GatewayConfigRefused
+        # Only while that process lives: in a rollout, old pods may refuse what new ones start with.
+        expr: |
+          sum by (namespace, job) (
+            increase(gateway_config_reloads_total{result="refused"}[1h]) and gateway_config_reloads_total
+          ) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }} refused a changed configuration and goes on with the old one."
+          runbook: >-
+            The gateway's log gives the reason. If the change needs a restart, restart. If the file is invalid, fix
+            it first, with `gateway check`: a process that starts with it exits.

@@ -1,0 +1,26 @@
+"""`helm test`: every model that the first key may use writes a few tokens."""
+
+import json
+import os
+import sys
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+
+def ask(path, body=None):
+    headers = {"authorization": f"Bearer {os.environ.get('GATEWAY_KEY', 'none')}", "content-type": "application/json"}
+    request = Request(os.environ["GATEWAY_URL"] + path, body and json.dumps(body).encode(), headers)
+    try:
+        with urlopen(request, timeout=120) as response:
+            return json.load(response)
+    except HTTPError as error:
+        sys.exit(f"{path}: {error.code} {error.read().decode()}")
+
+
+models = [model["id"] for model in ask("/v1/models")["data"]]
+if not models:
+    sys.exit("this key may use no model")
+for model in models:
+    # A completion, since not every model has a chat template.
+    reply = ask("/v1/completions", {"model": model, "prompt": "The capital of France is", "max_tokens": 8})
+    print(f"{model}: {reply['choices'][0]['text']!r}")

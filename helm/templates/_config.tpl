@@ -1,0 +1,50 @@
+{{/* The gateway's configuration file. Secrets appear in it only as variables. */}}
+{{- define "gateway.config" -}}
+{{- $models := deepCopy .Values.models -}}
+{{- range $models -}}
+  {{- if and $.Values.tgi.enabled (eq .name $.Values.tgi.model) -}}
+    {{- $_ := set . "backends" (append (.backends | default list) (include "gateway.tgiBackend" $ | fromYaml)) -}}
+  {{- end -}}
+{{- end -}}
+{{- $keys := deepCopy .Values.auth.keys -}}
+{{- range $keys }}{{ $_ := set . "key" (printf "${%s}" (include "gateway.keyVariable" .)) }}{{ end -}}
+{{- $server := merge (dict "host" "0.0.0.0" "port" 8000 "allow_anonymous" .Values.auth.allowAnonymous) .Values.server -}}
+{{- $config := dict "server" $server "keys" $keys "models" $models -}}
+{{- with .Values.redisUrl }}{{ $_ := set $config "redis_url" . }}{{ end -}}
+{{- toYaml $config -}}
+{{- end }}
+
+{{- define "gateway.tgiBackend" -}}
+type: tgi
+name: tgi-pool
+url: http://{{ include "gateway.name" . }}-tgi.{{ .Release.Namespace }}.svc:8080
+discover: true
+api_key: ${TGI_API_KEY}
+tier: {{ .Values.tgi.tier }}
+{{- with .Values.tgi.quantize }}
+quantization: {{ . | quote }}
+{{- end }}
+{{- end }}
+
+{{/* A JSON list of the backends that run inside the gateway's pods, each with its model's settings. */}}
+{{- define "gateway.engines" -}}
+{{- $engines := list -}}
+{{- range $model := .Values.models -}}
+  {{- range $model.backends -}}
+    {{- if has .type (list "vllm" "transformers" "ctranslate2") -}}
+      {{- $engines = append $engines (dict "backend" . "model" (omit $model "backends")) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $engines -}}
+{{- end }}
+
+{{/*
+Pods with no engine restart on any change, so that a bad file stops the rollout.
+Pods with one take minutes to restart, so they do it only for what the gateway cannot reload.
+*/}}
+{{- define "gateway.restartChecksum" -}}
+{{- $engines := include "gateway.engines" . | fromJsonArray -}}
+{{- $watched := $engines | default (include "gateway.config" .) -}}
+{{- list $watched .Values.server .Values.auth.allowAnonymous .Values.redisUrl .Values.files | toJson | sha256sum -}}
+{{- end }}

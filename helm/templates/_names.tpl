@@ -1,0 +1,33 @@
+{{- define "gateway.name" -}}
+{{- contains "gateway" .Release.Name | ternary .Release.Name (printf "%s-gateway" .Release.Name) | trunc 52 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "gateway.secretName" -}}
+{{- .Values.auth.existingSecret | default (printf "%s-keys" (include "gateway.name" .)) -}}
+{{- end }}
+
+{{/* Takes a key. */}}
+{{- define "gateway.keyVariable" -}}
+GATEWAY_KEY_{{ .name | upper | replace "-" "_" }}
+{{- end }}
+
+{{/* These two take (list $ COMPONENT). */}}
+{{- define "gateway.selector" -}}
+app.kubernetes.io/name: {{ (first .).Chart.Name }}
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "gateway.labels" -}}
+{{- $root := first . -}}
+{{ include "gateway.selector" . }}
+app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{- define "gateway.image" -}}
+{{- $variant := include "gateway.engines" . | fromJsonArray | empty | ternary "slim" "cpu" -}}
+{{- if .Values.gpus }}{{ $variant = "gpu" }}{{ end -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion $variant) }}
+{{- end }}

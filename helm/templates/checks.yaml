@@ -1,0 +1,69 @@
+{{- /* Rules between values, which values.schema.json cannot state with a useful message. Renders nothing. */ -}}
+{{- $auth := .Values.auth -}}
+{{- if not (or $auth.keys $auth.allowAnonymous) -}}
+  {{- fail "auth.keys is empty, so anyone could use the gateway. Add a key, or set auth.allowAnonymous=true" -}}
+{{- end -}}
+{{- if and $auth.keys $auth.allowAnonymous -}}
+  {{- fail "auth.allowAnonymous needs `auth.keys: []`" -}}
+{{- end -}}
+
+{{- $variable := `^\$\{\w+\}$` -}}
+{{- $cure := "would be stored in a ConfigMap. Write ${NAME}, and fill NAME from a Secret in extraEnv" -}}
+{{- if regexMatch "@|password=" .Values.redisUrl -}}
+  {{- fail (printf "redisUrl holds credentials, which %s" $cure) -}}
+{{- end -}}
+{{- $names := list -}}
+{{- range $model := .Values.models -}}
+  {{- $names = append $names .name -}}
+  {{- if not (or .backends (and $.Values.tgi.enabled (eq .name $.Values.tgi.model))) -}}
+    {{- fail (printf "the model %s has no backends, and no TGI pool serves it" .name) -}}
+  {{- end -}}
+  {{- range .backends -}}
+    {{- range $key, $value := dict "api_key" .api_key "engine_args.hf_token" (.engine_args).hf_token -}}
+      {{- if and $value (not (regexMatch $variable (toString $value))) -}}
+        {{- fail (printf "%s of the model %s %s" $key $model.name $cure) -}}
+      {{- end -}}
+    {{- end -}}
+    {{- if regexMatch "//[^/]*@" (.url | default "") -}}
+      {{- fail (printf "a url of the model %s holds credentials. Use api_key" $model.name) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- if and .Values.tgi.enabled (not (has .Values.tgi.model $names)) -}}
+  {{- fail (printf "tgi.model is %s, which is none of: %s" .Values.tgi.model (join ", " $names)) -}}
+{{- end -}}
+{{- if ge (int .Values.tgi.maxInputTokens) (int .Values.tgi.maxTotalTokens) -}}
+  {{- fail "tgi.maxInputTokens must be less than tgi.maxTotalTokens" -}}
+{{- end -}}
+{{- range $key := $auth.keys -}}
+  {{- range .models -}}
+    {{- if not (has . $names) }}{{ fail (printf "the key %s names the model %s, which is not in models" $key.name .) }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+
+{{- range include "gateway.engines" . | fromJsonArray -}}
+  {{- if gt (int $.Values.server.workers) 1 -}}
+    {{- fail (printf "each of server.workers would load its own %s engine. Use one worker" .backend.type) -}}
+  {{- end -}}
+  {{- if and (eq .backend.type "vllm") (not $.Values.gpus) (not $.Values.image.tag) -}}
+    {{- fail "a vllm backend needs gpus" -}}
+  {{- end -}}
+  {{- range .backend.devices -}}
+    {{- if ge (int .) (int $.Values.gpus) -}}
+      {{- fail (printf "devices names GPU %v, counting from 0, but gpus is %v" . $.Values.gpus) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $workloads := dict "" .Values -}}
+{{- if .Values.tgi.enabled }}{{ $_ := set $workloads "tgi." .Values.tgi }}{{ end -}}
+{{- range $prefix, $_ := $workloads -}}
+  {{- if and .autoscaling.enabled .gpus (not .autoscaling.metrics) -}}
+    {{- fail (printf "CPU use says little of a GPU pod's load: set %sautoscaling.metrics" $prefix) -}}
+  {{- end -}}
+  {{- $several := or .autoscaling.enabled (gt (int .replicas) 1) -}}
+  {{- if and $several (or .cache.size .cache.existingClaim) (ne .cache.accessMode "ReadWriteMany") -}}
+    {{- fail (printf "several pods share the cache's claim, so %scache.accessMode must be ReadWriteMany" $prefix) -}}
+  {{- end -}}
+{{- end -}}
+{{- if hasKey .Values.files "gateway.yaml" }}{{ fail "files cannot hold gateway.yaml, which the chart writes" }}{{ end -}}

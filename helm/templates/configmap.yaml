@@ -1,0 +1,11 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "gateway.name" . }}
+  labels: {{- include "gateway.labels" (list . "gateway") | nindent 4 }}
+data:
+  gateway.yaml: |
+    {{- include "gateway.config" . | nindent 4 }}
+  {{- range $name, $content := .Values.files }}
+  {{ quote $name }}: {{ toJson $content }}
+  {{- end }}

@@ -1,0 +1,49 @@
+{{- $name := include "gateway.name" . }}
+{{- $labels := include "gateway.labels" (list . "gateway") | fromYaml }}
+{{- if .Values.serviceMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ $name }}
+  labels: {{- merge dict .Values.serviceMonitor.labels $labels | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "gateway.selector" (list . "gateway") | nindent 6 }}
+  endpoints:
+    - {port: http, path: /metrics, interval: {{ .Values.serviceMonitor.interval | quote }}}
+{{- end }}
+{{- if .Values.prometheusRule.enabled }}
+{{- $alerts := .Files.Get "files/alerts.yaml" | fromYaml }}
+{{- range $alerts.groups }}
+  {{- $kept := list }}
+  {{- range .rules }}
+    {{- if not (has .alert $.Values.prometheusRule.skip) }}{{ $kept = append $kept . }}{{ end }}
+  {{- end }}
+  {{- $_ := set . "rules" $kept }}
+{{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ $name }}
+  labels: {{- merge dict .Values.prometheusRule.labels $labels | toYaml | nindent 4 }}
+spec: {{- toYaml $alerts | nindent 2 }}
+{{- end }}
+{{- if .Values.dashboards.enabled }}
+{{- range $path, $_ := .Files.Glob "files/dashboards/*.json" }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}-{{ base $path | trimSuffix ".json" }}
+  labels: {{- merge dict $.Values.dashboards.labels $labels | toYaml | nindent 4 }}
+  {{- with $.Values.dashboards.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+data:
+  {{- /* The sidecar puts the files of all ConfigMaps in one folder. */}}
+  verbatim-gateway-{{ base $path }}: |
+    {{- $.Files.Get $path | trim | nindent 4 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,40 @@
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ include "gateway.name" . }}-test
+  labels: {{- include "gateway.labels" (list . "test") | nindent 4 }}
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation
+spec:
+  restartPolicy: Never
+  serviceAccountName: {{ include "gateway.name" . }}
+  automountServiceAccountToken: false
+  securityContext: {{- toYaml .Values.podSecurityContext | nindent 4 }}
+  {{- /* On the gateway's nodes, which have the image already. */}}
+  {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" }}
+  {{- with get $.Values $key }}
+  {{ $key }}: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- end }}
+  containers:
+    - name: test
+      image: {{ include "gateway.image" . | quote }}
+      imagePullPolicy: {{ .Values.image.pullPolicy }}
+      command:
+        - python3
+        - -c
+        - |
+          {{- .Files.Get "files/helm_test.py" | trim | nindent 10 }}
+      env:
+        - name: GATEWAY_URL
+          value: http://{{ include "gateway.name" . }}:{{ .Values.service.port }}
+        {{- with first .Values.auth.keys }}
+        - name: GATEWAY_KEY
+          valueFrom:
+            secretKeyRef: {name: {{ include "gateway.secretName" $ | quote }}, key: {{ .name | quote }}}
+        {{- end }}
+      resources:
+        requests: {cpu: 50m, memory: 64Mi}
+        limits: {memory: 64Mi}
+      securityContext: {{- toYaml .Values.securityContext | nindent 8 }}

@@ -1,0 +1,90 @@
+{{- if .Values.tgi.enabled }}
+{{- $tgi := .Values.tgi }}
+{{- $name := printf "%s-tgi" (include "gateway.name" .) }}
+{{- $workload := dict "root" . "name" $name "component" "tgi" "values" $tgi "drainSeconds" $tgi.drainSeconds }}
+{{- $model := dict }}
+{{- range .Values.models }}{{ if eq .name $tgi.model }}{{ $model = . }}{{ end }}{{ end }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "gateway.labels" (list . "tgi") | nindent 4 }}
+spec:
+  {{- /* Headless, so that the gateway verifies and balances each pod itself. */}}
+  clusterIP: None
+  selector: {{- include "gateway.selector" (list . "tgi") | nindent 4 }}
+  ports:
+    - {name: http, port: 8080, targetPort: http}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- include "gateway.labels" (list . "tgi") | nindent 4 }}
+spec:
+  {{- include "workload.deploymentSpec" $workload | nindent 2 }}
+  template:
+    metadata:
+      labels: {{- include "gateway.selector" (list . "tgi") | nindent 8 }}
+      {{- with $tgi.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "workload.podSpec" $workload | nindent 6 }}
+      containers:
+        - name: tgi
+          image: {{ printf "%s:%s" $tgi.image.repository $tgi.image.tag | quote }}
+          imagePullPolicy: {{ $tgi.image.pullPolicy }}
+          args:
+            - --model-id
+            - {{ $model.model | quote }}
+            {{- with $model.revision }}
+            - --revision
+            - {{ . | quote }}
+            {{- end }}
+            {{- with $tgi.quantize }}
+            - --quantize
+            - {{ . | quote }}
+            {{- end }}
+            - --num-shard={{ max 1 $tgi.gpus }}
+            - --max-input-tokens={{ int $tgi.maxInputTokens }}
+            - --max-total-tokens={{ int $tgi.maxTotalTokens }}
+            - --max-concurrent-requests={{ int $tgi.maxConcurrentRequests }}
+            - --graceful-termination-timeout={{ int $tgi.drainSeconds }}
+            {{- if $tgi.prefillLogprobs }}
+            - --enable-prefill-logprobs
+            {{- end }}
+            - --hostname=0.0.0.0
+            - --port=8080
+            - --usage-stats=off
+            - --json-output
+            {{- with $tgi.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - {name: http, containerPort: 8080}
+          env:
+            - name: API_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ include "gateway.secretName" . | quote }}, key: tgi_api_key}
+            {{- include "workload.env" $workload | indent 12 }}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: {{ div (add $tgi.startupSeconds 4) 5 }}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          {{- include "workload.container" $workload | nindent 10 }}
+          volumeMounts:
+            - {name: cache, mountPath: /data}
+            - {name: shm, mountPath: /dev/shm}
+            {{- with $tgi.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+      volumes: {{- include "workload.volumes" $workload | nindent 8 }}
+{{- include "workload.companions" $workload }}
+{{- end }}
