@@ -82,7 +82,12 @@ def overview() -> Json:
         ),
     ]
     latency = [
-        graph("Time to first token", "From the request's arrival.", "s", quantiles("time_to_first_token_seconds")),
+        graph(
+            "Time to first token",
+            "From the request's arrival. Replies that a backend sends whole are left out.",
+            "s",
+            quantiles("time_to_first_token_seconds"),
+        ),
         graph("Time per output token", "Each reply's mean.", "s", quantiles("time_per_output_token_seconds")),
         graph("Request duration", "From arrival to the last byte.", "s", quantiles("request_duration_seconds")),
     ]

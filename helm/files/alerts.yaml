@@ -83,7 +83,7 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} fail, even after failover."
           runbook: >-
             The overview dashboard shows the status and the backend. For 502 and 504, read the backend_failed log
-            lines. For 503, look at replica health and the queue. 500 is a fault in the gateway: see internal_error.
+            lines. For 503, look at replica health. 500 is a fault in the gateway: read the internal_error lines.
 
       - alert: GatewaySaturated
         expr: |
@@ -112,5 +112,5 @@ groups:
         annotations:
           summary: "{{ $labels.job }} refused a changed configuration and goes on with the old one."
           runbook: >-
-            The gateway's log gives the reason. If the change needs a restart, restart. If the file is invalid, fix
-            it first, with `gateway check`: a process that starts with it exits.
+            The reload_refused log line gives the reason. If the change needs a restart, restart. If the file is
+            invalid, fix it first, with `gateway check`: a process that starts with it exits.

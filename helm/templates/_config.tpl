@@ -26,13 +26,14 @@ quantization: {{ . | quote }}
 {{- end }}
 {{- end }}
 
-{{/* A JSON list of the backends that run inside the gateway's pods, each with its model's settings. */}}
+{{/* A JSON list of the backends that run inside the gateway's pods, each with the settings it is loaded with. */}}
 {{- define "gateway.engines" -}}
 {{- $engines := list -}}
 {{- range $model := .Values.models -}}
   {{- range $model.backends -}}
     {{- if has .type (list "vllm" "transformers" "ctranslate2") -}}
-      {{- $engines = append $engines (dict "backend" . "model" (omit $model "backends")) -}}
+      {{- $settings := omit $model "backends" "accept" "pins" "max_output_tokens" "typed_markers" "routing" -}}
+      {{- $engines = append $engines (dict "backend" . "model" $settings) -}}
     {{- end -}}
   {{- end -}}
 {{- end -}}

@@ -1,0 +1,155 @@
+"""Each alert under `promtool test rules`: series that must make it fire, and near misses that must not."""
+
+import subprocess
+
+import pytest
+import yaml
+
+from tests.deploy.chart import CHART
+from tests.support import needs
+
+pytestmark = pytest.mark.full
+RULES = CHART / "files/alerts.yaml"
+MINUTES = 30
+
+
+def rising(per_minute):
+    return f"0+{per_minute}x{MINUTES}"
+
+
+def level(value, minutes=MINUTES):
+    return f"{value}+0x{minutes}"
+
+
+def series(metric, **labels):
+    labels = {"job": "gateway", "instance": "a"} | labels
+    if metric != "config_reloads_total":
+        labels = {"model": "chat"} | labels
+    return f"gateway_{metric}{{" + ", ".join(f'{name}="{value}"' for name, value in labels.items()) + "}"
+
+
+def cuts(replies, cut_short, cause, cut):
+    return {
+        series("finish_reasons_total", finish_reason="stop"): rising(replies - cut_short),
+        series("finish_reasons_total", finish_reason="length"): rising(cut_short),
+        series("truncations_total", cause=cause, cut=cut): rising(cut_short),
+    }
+
+
+def failing(requests, failed, status):
+    return {
+        series("requests_total", status=200): rising(requests - failed),
+        series("requests_total", status=status): rising(failed),
+    }
+
+
+def load(running, queued, capacity):
+    return {
+        series("in_flight_requests"): level(running),
+        series("queued_requests"): level(queued),
+        series("capacity_requests"): level(capacity),
+    }
+
+
+def replicas(state, **by_backend):
+    return {series("replicas", state=state, backend=backend): values for backend, values in by_backend.items()}
+
+
+REFUSED = series("config_reloads_total", result="refused")
+ONE_REPLY_CUT = {series("truncations_total", cause="request_limit", cut="json"): f"{level(0, 22)} {level(1)}"}
+# Alert: (situations in which it fires, situations in which it is quiet). Rates are per minute.
+CASES = {
+    "GatewayUnrequestedTruncations": (
+        {cause: cuts(100, 6, cause, "text") for cause in ("configured_limit", "context_window", "backend_limit")},
+        {
+            "the caller set the limit": cuts(100, 50, "request_limit", "text"),
+            "a small share": cuts(100, 4, "context_window", "text"),
+            "little traffic": cuts(4, 4, "context_window", "text"),
+        },
+    ),
+    "GatewayStructuredOutputCut": (
+        {cut: cuts(100, 2, "request_limit", cut) for cut in ("json", "tool_call")},
+        {
+            "text was cut": cuts(100, 50, "request_limit", "text"),
+            "a small share": cuts(200, 1, "request_limit", "json"),
+            "little traffic": cuts(4, 4, "request_limit", "json"),
+            "one reply of 60": cuts(6, 0, "request_limit", "text") | ONE_REPLY_CUT,
+        },
+    ),
+    "GatewayReplicaQuarantined": (
+        {"one of two": replicas("quarantined", a=level(1), b=level(0))},
+        {
+            "only down": replicas("down", a=level(1)) | replicas("quarantined", a=level(0)),
+            "back in service": replicas("quarantined", a=f"{level(1, 20)} {level(0)}"),
+        },
+    ),
+    "GatewayTokenMismatch": (
+        {"the first one": {series("token_mismatches_total"): f"{level(0, 27)} {level(1)}"}},
+        {"long ago": {series("token_mismatches_total"): f"0 {level(1)}"}},
+    ),
+    "GatewayNoUsableReplica": (
+        {"all backends out": replicas("ready", a=level(0), b=level(0))},
+        {
+            "one backend left": replicas("ready", a=level(0), b=level(1)),
+            "for one minute": replicas("ready", a=f"{level(1, MINUTES - 2)} 0 0"),
+        },
+    ),
+    "GatewayGone": (
+        {"the last process": {REFUSED: f"{level(0, 20)} stale"}},
+        {"a rollout": {REFUSED: f"{level(0, 20)} stale", series("config_reloads_total", instance="b"): level(0)}},
+    ),
+    "GatewayErrors": (
+        {str(status): failing(100, 6, status) for status in (500, 503)},
+        {
+            "the caller's fault": failing(100, 50, 400),
+            "a small share": failing(100, 4, 502),
+            "little traffic": failing(2, 2, 502),
+        },
+    ),
+    "GatewaySaturated": (
+        {"nearly full": load(95, 0, 100), "a queue beside idle replicas": load(10, 5, 100)},
+        {"busy": load(85, 0, 100), "no replica": load(1, 0, 0)},
+    ),
+    "GatewayConfigRefused": (
+        {"still running": {REFUSED: f"{level(0, 5)} {level(1)}"}},
+        {"replaced": {REFUSED: f"{level(0, 5)} {level(1, 5)} stale"}, "never": {REFUSED: level(0)}},
+    ),
+}
+
+
+def promtool_test(folder, alert, situations, firing):
+    samples = [{"labels": "{}", "value": 1}] if firing else []
+    query = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}})'
+    tests = [
+        {
+            "name": name,
+            "interval": "1m",
+            "input_series": [{"series": key, "values": values} for key, values in inputs.items()],
+            "promql_expr_test": [{"expr": query, "eval_time": f"{MINUTES}m", "exp_samples": samples}],
+        }
+        for name, inputs in situations.items()
+    ]
+    (folder / "tests.yaml").write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": tests}))
+    promtool("test", "rules", folder / "tests.yaml")
+
+
+def promtool(*arguments):
+    result = subprocess.run([needs.program("promtool"), *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_every_alert_is_valid_and_has_a_runbook_and_cases():
+    promtool("check", "rules", "--lint-fatal", RULES)
+    rules = [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]]
+    assert [rule["alert"] for rule in rules] == list(CASES)
+    assert all(rule["annotations"].keys() == {"summary", "runbook"} for rule in rules)
+
+
+@pytest.mark.parametrize("alert", CASES)
+def test_fires(alert, tmp_path):
+    promtool_test(tmp_path, alert, CASES[alert][0], firing=True)
+
+
+@pytest.mark.parametrize("alert", CASES)
+def test_stays_quiet(alert, tmp_path):
+    promtool_test(tmp_path, alert, CASES[alert][1], firing=False)

@@ -1,0 +1,189 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.deploy.chart import CHART, EVERY_OPTION, EXAMPLES, Release, environment_of, helm
+from tests.support.process import one_model, run_command
+
+pytestmark = pytest.mark.full
+TGI = "llm-gateway-tgi"
+REMOTE = {"type": "tgi", "url": "http://tgi"}
+ANONYMOUS = {"keys": [], "allowAnonymous": True}
+
+
+def test_lint():
+    result = helm("lint", "--strict", CHART, values=EVERY_OPTION)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"auth": ANONYMOUS}, {"server": {"max_body_bytes": 2**25, "drain_seconds": 0.5}}]
+    + [{"example": path.stem} for path in EXAMPLES],
+    ids=str,
+)
+def test_the_gateway_accepts_the_rendered_configuration(options, tmp_path):
+    release = Release(**options)
+    path = tmp_path / "gateway.yaml"
+    path.write_text(release.config_text)
+    result = run_command("check", "--config", path, env=os.environ | environment_of(release.container()))
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"auth": {"keys": []}}, "anyone could use the gateway"),
+        ({"auth": {"allowAnonymous": True}}, "needs `auth.keys: []`"),
+        ({"server": {"allow_anonymous": True}}, "allow_anonymous"),
+        ({"auth": {"keys": [{"name": "a", "key": "sk-secret"}]}}, "/auth/keys/0"),
+        ({"auth": {"keys": [{"name": "a", "models": ["other"]}]}}, "names the model other"),
+        (one_model(REMOTE | {"api_key": "sk-secret"}), "would be stored in a ConfigMap"),
+        (one_model(REMOTE | {"url": "http://me:secret@tgi"}), "holds credentials"),
+        (one_model({"type": "transformers", "engine_args": {"hf_token": "hf_x"}}), "would be stored in a ConfigMap"),
+        ({"redisUrl": "redis://:secret@redis"}, "would be stored in a ConfigMap"),
+        ({"replica": 2}, "'replica' not allowed"),
+        (one_model(REMOTE | {"max_concurency": 2}), "'max_concurency' not allowed"),
+        (one_model(), "has no backends"),
+        (one_model({"type": "vllm"}), "needs gpus"),
+        (one_model({"type": "vllm", "devices": [0, 1]}) | {"gpus": 1}, "names GPU 1"),
+        ({"server": {"workers": 2}}, "Use one worker"),
+        ({"gpus": 1, "autoscaling": {"enabled": True}}, "set autoscaling.metrics"),
+        ({"tgi": {"enabled": True, "autoscaling": {"enabled": True}}}, "set tgi.autoscaling.metrics"),
+        ({"replicas": 2, "cache": {"size": "1Gi"}}, "must be ReadWriteMany"),
+        ({"tgi": {"enabled": True, "model": "other"}}, "none of: chat"),
+        ({"tgi": {"maxTotalTokens": 4096}}, "must be less than"),
+        ({"ingress": {"enabled": True}}, "ingress.host"),
+        ({"httpRoute": {"enabled": True}}, "httpRoute.parentRefs"),
+    ],
+)
+def test_a_mistake_stops_the_install_and_is_named(values, message):
+    result = helm("template", CHART, values=values)
+    assert result.returncode != 0
+    assert message in result.stderr
+
+
+def test_generated_keys_are_random_and_only_in_the_secret():
+    first, second = (Release(tgi={"enabled": True}) for _ in range(2))
+    keys = [release.one("Secret", "llm-gateway-keys")["data"] for release in (first, second)]
+    assert keys[0].keys() == {"default", "admin", "tgi_api_key"}
+    assert len({*keys[0].values(), *keys[1].values()}) == 6
+    assert [each for each in first.objects if each not in second.objects] == first.all("Secret")
+
+
+@pytest.mark.parametrize(
+    ("example", "variant", "startup_path"),
+    [
+        ("cpu-demo", "cpu", "/readyz"),
+        ("vllm-a100", "gpu", "/readyz"),
+        ("tgi-nf4", "slim", "/healthz"),
+        ("vllm-tgi-overflow", "gpu", "/readyz"),
+        ("external", "slim", "/healthz"),
+    ],
+)
+def test_the_image_and_the_startup_probe_follow_the_backends(example, variant, startup_path):
+    release = Release(example)
+    assert release.container()["image"].endswith(f"-{variant}")
+    assert release.container()["startupProbe"]["httpGet"]["path"] == startup_path
+    assert not release.all("Secret")
+
+
+def test_a_gpu_pod_rolls_in_place_and_has_time_to_load_and_to_drain():
+    release = Release("vllm-a100", server={"drain_seconds": 300})
+    deployment, container = release.one("Deployment")["spec"], release.container()
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 4, "memory": "192Gi"}
+    assert deployment["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert release.one("PodDisruptionBudget")["spec"]["maxUnavailable"] == deployment["replicas"] == 1
+    assert not release.all("HorizontalPodAutoscaler")
+    probe = container["startupProbe"]
+    assert deployment["progressDeadlineSeconds"] > probe["periodSeconds"] * probe["failureThreshold"] >= 3600
+    wait = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert release.pod()["spec"]["terminationGracePeriodSeconds"] > wait + 300
+    assert environment_of(container)["HF_TOKEN"] == "hub-token/token"
+
+
+def test_a_pod_without_gpus_is_replaced_before_it_stops_and_the_autoscaler_owns_the_count():
+    deployment = Release("external").one("Deployment")["spec"]
+    assert deployment["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    assert "replicas" not in deployment
+
+
+def test_the_gateway_finds_the_tgi_pool_and_both_load_the_same_revision():
+    release = Release("vllm-tgi-overflow", **one_model({"type": "vllm"}, revision="abc123"))
+    service, container = release.one("Service", TGI)["spec"], release.container(TGI)
+    engine, pool = release.config["models"][0]["backends"]
+    assert service["clusterIP"] == "None"
+    assert service["selector"] == release.pod(TGI)["metadata"]["labels"]
+    assert pool["url"] == f"http://{TGI}.serving.svc:{container['ports'][0]['containerPort']}"
+    assert (engine["type"], pool["discover"], pool["tier"], pool["quantization"]) == (
+        "vllm",
+        True,
+        1,
+        "bitsandbytes-nf4",
+    )
+    model = release.config["models"][0]["model"]
+    assert f"--model-id {model} --revision abc123 --quantize bitsandbytes-nf4" in " ".join(container["args"])
+    assert environment_of(container)["API_KEY"] == environment_of(release.container())[pool["api_key"].strip("${}")]
+    (rule,) = release.one("NetworkPolicy", TGI)["spec"]["ingress"]
+    assert rule["from"] == [{"podSelector": {"matchLabels": release.pod()["metadata"]["labels"]}}]
+
+
+def test_a_pod_with_an_engine_restarts_only_for_what_cannot_be_reloaded():
+    def pod(*backends, limit=1, **server):
+        keys = [{"name": "a", "requests_per_minute": limit}]
+        return Release(**one_model(*backends, max_output_tokens=limit), auth={"keys": keys}, server=server).pod()
+
+    engine = {"type": "transformers"}
+    before = pod(engine)
+    assert pod(engine, REMOTE, limit=2) == before
+    assert pod(engine | {"quantization": "bitsandbytes-nf4"}) != before
+    assert pod(engine, max_body_bytes=1000) != before
+    assert pod(REMOTE, limit=2) != pod(REMOTE)
+
+
+def test_routes_expose_only_the_api():
+    release = Release(**EVERY_OPTION)
+    ingress = [each["path"] for each in release.one("Ingress")["spec"]["rules"][0]["http"]["paths"]]
+    route = [each["path"]["value"] for each in release.one("HTTPRoute")["spec"]["rules"][0]["matches"]]
+    assert ingress == route == ["/v1", "/tokenize", "/detokenize"]
+
+
+def test_files_rules_and_dashboards_arrive_unchanged():
+    release = Release(**EVERY_OPTION)
+    assert release.one("ConfigMap")["data"]["pins.json"] == EVERY_OPTION["files"]["pins.json"]
+    assert release.one("PrometheusRule")["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    for name in ("overview", "truncation"):
+        (text,) = release.one("ConfigMap", f"llm-gateway-{name}")["data"].values()
+        assert json.loads(text) == json.loads((CHART / f"files/dashboards/{name}.json").read_text())
+    selector = release.one("ServiceMonitor")["spec"]["selector"]["matchLabels"]
+    assert selector.items() <= release.one("Service")["metadata"]["labels"].items()
+
+
+def test_an_alert_can_be_left_out():
+    rules = json.dumps(Release(prometheusRule={"enabled": True, "skip": ["GatewayGone"]}).one("PrometheusRule"))
+    assert "GatewayGone" not in rules
+    assert "GatewayErrors" in rules
+
+
+def test_helm_test_passes_on_a_working_gateway_and_fails_on_a_broken_one(start_engine, start_gateway):
+    engine = start_engine()
+    engine.say(" Paris.")
+    release = Release(**one_model(engine.backend()))
+    gateway = start_gateway(release.config, arguments=["--host", "127.0.0.1"], env=environment_of(release.container()))
+    (container,) = release.one("Pod", "llm-gateway-test")["spec"]["containers"]
+
+    def run_test_pod():
+        environment = environment_of(container) | {"GATEWAY_URL": gateway.url}
+        command = [sys.executable, *container["command"][1:]]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    passed = run_test_pod()
+    assert (passed.returncode, passed.stdout) == (0, "chat: ' Paris.'\n"), passed.stderr
+    engine.stop()
+    failed = run_test_pod()
+    assert failed.returncode == 1
+    assert failed.stderr.startswith("/v1/completions: 50")

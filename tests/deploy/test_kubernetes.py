@@ -1,0 +1,77 @@
+import pytest
+import yaml
+
+from tests.deploy.chart import CHART, EVERY_OPTION, EXAMPLES
+from tests.deploy.cluster import start_cluster
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with start_cluster(tmp_path_factory.mktemp("cluster")) as started:
+        yield started
+
+
+def admit(cluster, namespace, level, pod):
+    """Pod Security refuses pods, not Deployments, so this asks as the controller would."""
+    label = "pod-security.kubernetes.io/enforce"
+    cluster.kubectl("label", "namespace", namespace, f"{label}={level}")
+    document = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": pod["spec"]}
+    result = cluster.try_kubectl("create", "--namespace", namespace, "--dry-run=server", document=document)
+    cluster.kubectl("label", "namespace", namespace, f"{label}-")
+    return result
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_installs_upgrades_and_rolls_back(cluster, example):
+    namespace = example.stem
+
+    def state():
+        config = yaml.safe_load(cluster.get(namespace, "configmap/llm-gateway")["data"]["gateway.yaml"])
+        pod = cluster.get(namespace, "deployment/llm-gateway")["spec"]["template"]
+        return config["server"]["drain_seconds"], pod, len(cluster.get(namespace, "prometheusrules")["items"])
+
+    cluster.helm(namespace, "install", "llm", CHART, "--create-namespace", "--values", example)
+    installed = drain_seconds, pod, rules = state()
+    assert (drain_seconds, rules) == (120, 0)
+    (test_pod,) = filter(None, yaml.safe_load_all(cluster.helm(namespace, "get", "hooks", "llm")))
+    for each in (pod, test_pod):
+        admission = admit(cluster, namespace, "restricted", each)
+        assert admission.returncode == 0, admission.stderr
+
+    changes = EVERY_OPTION | {"server": {"drain_seconds": 200}}
+    cluster.helm(namespace, "upgrade", "llm", CHART, "--values", example, values=changes)
+    drain_seconds, upgraded_pod, rules = state()
+    assert (drain_seconds, rules) == (200, 1)
+    assert upgraded_pod["metadata"]["annotations"] != pod["metadata"]["annotations"]
+
+    cluster.helm(namespace, "rollback", "llm", "1")
+    assert state() == installed
+
+
+def test_tgi_pods_meet_the_baseline_level_only(cluster):
+    metric = {"metric": {"name": "tgi_queue_size"}, "target": {"type": "AverageValue", "averageValue": "4"}}
+    tgi = {
+        "enabled": True,
+        "cache": {"size": "100Gi", "accessMode": "ReadWriteMany"},
+        "autoscaling": {"enabled": True, "metrics": [{"type": "Pods", "pods": metric}]},
+    }
+    cluster.helm("pool", "install", "llm", CHART, "--create-namespace", values={"tgi": tgi})
+    pod = cluster.get("pool", "deployment/llm-gateway-tgi")["spec"]["template"]
+    assert admit(cluster, "pool", "baseline", pod).returncode == 0
+    assert "runAsNonRoot" in admit(cluster, "pool", "restricted", pod).stderr
+
+
+def test_a_bare_install_has_keys_that_outlive_an_upgrade_and_notes_that_find_them(cluster):
+    notes = cluster.helm("bare", "install", "llm", CHART, "--create-namespace")
+    before = cluster.get("bare", "secret/llm-gateway-keys")["data"]
+    keys = [{"name": "default"}, {"name": "team-b"}]
+    cluster.helm("bare", "upgrade", "llm", CHART, values={"auth": {"keys": keys}})
+    after = cluster.get("bare", "secret/llm-gateway-keys")["data"]
+    assert after.keys() == {"default", "team-b"}
+    assert after["default"] == before["default"]
+
+    lookup = notes.split("OPENAI_API_KEY=$(kubectl ")[1].split(" | ")[0]
+    assert cluster.kubectl(*lookup.replace("'", "").split()) == before["default"]
+    assert 'client.chat.completions.create(model="chat"' in notes
