@@ -1,0 +1,164 @@
+"""`python -m bench`. A wrong reply fails the run; a missed target is only reported."""
+
+import gc
+import json
+import resource
+import shutil
+from collections.abc import Callable, Coroutine, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import aiohttp
+import click
+import uvloop
+
+from bench import compare, engine, footprint, long_prompt, overload, routing
+from bench.contenders import CONTENDERS
+from bench.process import TOOLS, BenchError
+from bench.report import Report
+from bench.traffic import PATTERNS
+from bench.workloads import WORKLOADS
+
+F = TypeVar("F", bound=Callable[..., Any])
+_OPEN_FILES = 16_384
+
+
+def _some_of(flags: str, choices: Iterable[str], default: Iterable[str] = ()) -> Callable[[F], F]:
+    known = list(choices)
+
+    def parse(_context: click.Context, _option: click.Parameter, value: str) -> list[str]:
+        chosen = list(dict.fromkeys(value.split(",")))
+        if unknown := [name for name in chosen if name not in known]:
+            raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return chosen
+
+    help_ = f"Some of {', '.join(known)}, joined by commas."
+    return click.option(*flags.split(), default=",".join(default or known), callback=parse, help=help_)
+
+
+def _count(flags: str, default: int, least: int = 1) -> Callable[[F], F]:
+    return click.option(*flags.split(), default=default, type=click.IntRange(least))
+
+
+_out = click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=TOOLS / "results",
+    show_default=".tools/bench/results",
+    help="The folder for Markdown and JSON.",
+)
+
+
+def _run(benchmark: Coroutine[Any, Any, Report], out: Path, name: str) -> Report:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    gc.set_threshold(100_000)  # a pause of the client would pass for a server's latency
+    try:
+        report = uvloop.run(benchmark)
+    except (BenchError, aiohttp.ClientError) as error:
+        raise click.ClickException(str(error)) from None
+    report.publish(out, name)
+    return report
+
+
+@click.group(invoke_without_command=True, context_settings={"show_default": True})
+@_some_of("-w --workloads", WORKLOADS, "ABC")
+@_some_of("-c --contenders", CONTENDERS)
+@_count("-r --rounds", 5)
+@click.option("--scale", default=1.0, type=click.FloatRange(0, min_open=True), help="Multiplies a round's requests.")
+@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw the result in this PNG file.")
+@click.option(
+    "--profile",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Sample the gateway with py-spy: a flame graph if the name ends in .svg, else collapsed stacks.",
+)
+@_out
+@click.pass_context
+def main(
+    context: click.Context,
+    workloads: list[str],
+    contenders: list[str],
+    rounds: int,
+    scale: float,
+    chart: Path | None,
+    profile: Path | None,
+    out: Path,
+) -> None:
+    """With no command: CPU, latency, memory and start-up time of the gateway and its peers."""
+    if context.invoked_subcommand:
+        return
+    if profile and "gateway" not in contenders:
+        raise click.UsageError("--profile needs the gateway among the contenders")
+    report = _run(compare.compare(workloads, contenders, rounds, scale, profile), out, "compare")
+    if chart:
+        from bench.chart import draw  # matplotlib takes a second to load
+
+        draw(report.figures["costs"], chart)
+
+
+@main.command("ready")
+@_count("--starts", 5)
+@_out
+def ready_command(starts: int, out: Path) -> None:
+    """Time from the start of the process to its first reply."""
+    _run(footprint.ready(starts), out, "ready")
+
+
+@main.command("memory")
+@_count("--streams", 2000)
+@_out
+def memory_command(streams: int, out: Path) -> None:
+    """Memory when idle, and for each open stream."""
+    _run(footprint.open_streams(streams), out, "memory")
+
+
+@main.command("soak")
+@_count("--requests", 100_000, least=10)
+@_out
+def soak_command(requests: int, out: Path) -> None:
+    """Memory over many requests."""
+    _run(footprint.soak(requests), out, "soak")
+
+
+@main.command("long-prompt")
+@_count("-r --rounds", 5)
+@_out
+def long_prompt_command(rounds: int, out: Path) -> None:
+    """The cost of 100,000 tokens, and the stall of other streams."""
+    _run(long_prompt.long_prompt(rounds), out, "long-prompt")
+
+
+@main.command("overload")
+@_count("--seconds", 20, least=2)
+@_out
+def overload_command(seconds: int, out: Path) -> None:
+    """Refusals and memory at ten times capacity."""
+    _run(overload.overload(seconds), out, "overload")
+
+
+@main.command("engine")
+@click.option("--engine-args", default=json.dumps(engine.ENGINE_ARGUMENTS), type=json.loads, metavar="JSON")
+@_count("-r --rounds", 3)
+@_count("--tokens", 128)
+@_out
+def engine_command(engine_args: dict[str, Any], rounds: int, tokens: int, out: Path) -> None:
+    """CPU a token with vLLM in process, against `vllm serve`."""
+    if not (vllm := shutil.which("vllm")):
+        raise click.ClickException("`vllm` is not on PATH. Activate an environment that has vLLM and this project")
+    _run(engine.engine(Path(vllm), engine_args, rounds, tokens), out, "engine")
+
+
+@main.command("routing")
+@_some_of("-t --traffic", PATTERNS)
+@_some_of("-p --policies", routing.POLICIES)
+@click.option("--turns", default=25, type=click.IntRange(1), help="Requests from each user.")
+@click.option("--seed", default=1)
+@_out
+def routing_command(traffic: list[str], policies: list[str], turns: int, seed: int, out: Path) -> None:
+    """Cache hits and balance on 8 simulated replicas."""
+    _run(routing.routing(traffic, policies, turns, seed), out, "routing")
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m bench")

@@ -1,0 +1,118 @@
+"""How each contender is installed and started. All keep their default logging, and stay on loopback."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bench.client import KEY, Chat, ask_all, user
+from bench.process import TOOLS, BenchError, Server, free_port, running
+from bench.text import MODEL
+
+PEERS = {"litellm": "litellm[proxy]==1.108.22", "smg": "smg==1.13.0", "vllm-router": "vllm-router==0.1.17"}
+CONTENDERS = ("gateway", *PEERS)
+_LITELLM_DOWNLOADS = (
+    "MODEL_COST_MAP",
+    "ANTHROPIC_BETA_HEADERS",
+    "AUTOROUTER_PRESETS",
+    "BLOG_POSTS",
+    "POLICY_TEMPLATES",
+)
+_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "LITELLM_TELEMETRY_DISABLED": "true",
+    **{f"LITELLM_LOCAL_{name}": "True" for name in _LITELLM_DOWNLOADS},
+}
+Starting = AbstractContextManager[Server]
+
+
+def contender(name: str, urls: list[str]) -> Starting:
+    if name == "gateway":
+        return gateway(remote(urls))
+    return _litellm(urls) if name == "litellm" else router(name, urls, "cache_aware")
+
+
+@asynccontextmanager
+async def serving(starting: Starting, seconds: float = 180) -> AsyncIterator[Server]:
+    """A server is ready when it has answered a chat."""
+    with starting as server:
+        await server.wait_until(lambda: ask_all(server, [[Chat.of([user("Are you there?")], None)]], 1), seconds)
+        yield server
+
+
+def remote(urls: list[str], **settings: object) -> list[dict[str, Any]]:
+    return [{"type": "vllm-http", "url": url, **settings} for url in urls]
+
+
+@contextmanager
+def gateway(backends: list[dict[str, Any]], python: str = sys.executable) -> Iterator[Server]:
+    port = free_port()
+    # The limits are counted on every request, and never reached.
+    key = {"name": "bench", "key": KEY, "models": [MODEL], "requests_per_minute": 10**7, "tokens_per_minute": 10**11}
+    model = {"name": MODEL, "model": MODEL, "backends": backends}
+    with (
+        _yaml_file({"server": {"port": port, "drain_seconds": 1}, "keys": [key], "models": [model]}) as config,
+        running("gateway", [python, "-m", "gateway", "serve", "--config", config], port) as server,
+    ):
+        yield server
+
+
+def router(name: str, urls: list[str], policy: str) -> Starting:
+    """smg or vllm-router. Neither tokenizes in front of an HTTP server."""
+    port = free_port()
+    command: list[object] = [_installed(name)]
+    if name == "smg":
+        command += ["launch", "--backend", "vllm", "--disable-tokenizer-autoload"]
+    command += ["--host", "127.0.0.1", "--port", port, "--policy", policy, "--worker-urls", *urls]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    return running(name, command, port, _peer_environment())
+
+
+@contextmanager
+def _litellm(urls: list[str]) -> Iterator[Server]:
+    port = free_port()
+    # The `openai` provider costs LiteLLM less CPU than `hosted_vllm` does.
+    deployments = [{"model": f"openai/{MODEL}", "api_base": f"{url}/v1", "api_key": "none"} for url in urls]
+    settings = {
+        "model_list": [{"model_name": MODEL, "litellm_params": deployment} for deployment in deployments],
+        "general_settings": {"master_key": KEY},
+    }
+    with _yaml_file(settings) as config:
+        command = [_installed("litellm"), "--config", config, "--host", "127.0.0.1", "--port", port]
+        with running("litellm", command, port, _peer_environment()) as server:
+            yield server
+
+
+def _peer_environment() -> dict[str, str]:
+    """Nothing of the caller's, such as a provider's key or a database's address, reaches a peer."""
+    return {"PATH": os.environ["PATH"], "HOME": str(TOOLS), **_OFFLINE}
+
+
+def _installed(name: str) -> Path:
+    home, requirement = TOOLS / name, PEERS[name]
+    stamp = home / "requirement"
+    if not stamp.exists() or stamp.read_text() != requirement:
+        print(f"Installing {requirement}", file=sys.stderr)
+        for arguments in (
+            ["venv", "--clear", "--python", sys.executable, str(home)],
+            # Compiled now, or the first start would be charged for it.
+            ["pip", "install", "--compile-bytecode", "--python", str(home / "bin/python"), requirement],
+        ):
+            if subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments]).returncode:
+                raise BenchError(f"{requirement} could not be installed")
+        stamp.write_text(requirement)
+    return home / "bin" / name
+
+
+@contextmanager
+def _yaml_file(content: object) -> Iterator[str]:
+    with tempfile.NamedTemporaryFile("w", prefix="bench-", suffix=".yaml") as file:
+        yaml.safe_dump(content, file)
+        file.flush()
+        yield file.name

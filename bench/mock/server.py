@@ -1,0 +1,181 @@
+"""The mock's process: `python -m bench.mock.server PORT...`. It runs on uvicorn, as `vllm serve` does."""
+
+import asyncio
+import socket
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import uvicorn
+from msgspec import Raw, Struct
+
+from bench.mock.prefix_cache import PrefixCache
+from bench.mock.wire import Answer, Json
+from bench.text import END_OF_TURN, MODEL, encode, reply_to, tokenizer
+
+Send = Callable[[Json], Awaitable[None]]
+CONTEXT_TOKENS = 131_072
+# What the gateway's check of the weights asks of a model.
+_CONTINUATIONS = {"Thursday,": " Friday", "May,": " June", "six,": " seven"}
+_TAIL_BYTES = 400  # of a list of ids: enough to hold the end of the last message
+_encode_turn = lru_cache(50_000)(encode)
+
+
+class Behaviour(Struct, frozen=True, kw_only=True):
+    reply_tokens: int = 32
+    token_seconds: float = 0
+    cache_tokens: int = 0  # of each replica's prefix cache; 0: none is simulated
+    prefill_seconds: float = 0  # for each prompt token that is not cached
+
+
+class Tally(Struct):
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    busy_seconds: float = 0  # summed over requests
+
+
+class _Message(Struct):
+    role: str
+    content: str
+
+
+class _Request(Struct):
+    model: str = MODEL
+    messages: list[_Message] = []
+    prompt: Raw = Raw()  # left unparsed, so that ids cost the mock no more than text does
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+
+
+class Replicas:
+    """An ASGI application in which each port is one replica."""
+
+    def __init__(self, ports: list[int]) -> None:
+        self._ports = ports
+        self._tallies = {port: Tally() for port in ports}
+        self._behave(Behaviour())
+
+    def _behave(self, behaviour: Behaviour) -> None:
+        self._behaviour = behaviour
+        self._caches = {port: PrefixCache(behaviour.cache_tokens) for port in self._ports}
+
+    async def __call__(self, scope: Json, receive: Callable[[], Awaitable[Json]], send: Send) -> None:
+        parts = [await receive()]
+        while parts[-1].get("more_body"):
+            parts.append(await receive())
+        body = b"".join(part.get("body", b"") for part in parts)
+        match scope["path"]:
+            case "/v1/chat/completions" | "/v1/completions":
+                await self._generate(scope["server"][1], msgspec.json.decode(body, type=_Request), send)
+            case "/health":
+                await _respond(send, None)
+            case "/version":
+                await _respond(send, {"version": "0.33.0"})
+            case "/v1/models":
+                model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "vllm", "root": MODEL}
+                await _respond(send, {"object": "list", "data": [model | {"max_model_len": CONTEXT_TOKENS}]})
+            case "/tokenize":
+                ids = encode(msgspec.json.decode(body)["prompt"])
+                await _respond(send, {"count": len(ids), "max_model_len": CONTEXT_TOKENS, "tokens": ids})
+            case "/mock/behave":
+                self._behave(msgspec.json.decode(body, type=Behaviour))
+                await _respond(send, None)
+            case "/mock/take-tallies":
+                tallies, self._tallies = self._tallies, {port: Tally() for port in self._ports}
+                await _respond(send, list(tallies.values()))
+            case _:
+                await _respond(send, {"detail": "Not Found"}, 404)
+
+    async def _generate(self, port: int, request: _Request, send: Send) -> None:
+        started, behaviour = time.monotonic(), self._behaviour
+        message = _last_message(request)
+        word = next((word for end, word in _CONTINUATIONS.items() if message.endswith(end)), None)
+        if word and not request.messages and len(request.prompt) < _TAIL_BYTES // 4:
+            answer = Answer(request.model, encode(word), [word], _estimated_tokens(request), request.prompt)
+            return await (
+                _stream(send, answer, request, started, 0) if request.stream else _respond(send, answer.whole())
+            )
+
+        ids, pieces = reply_to(message, behaviour.reply_tokens)
+        if behaviour.cache_tokens:
+            prompt = _prompt_ids(request)
+            prompt_tokens, cached = len(prompt), self._caches[port].serve(prompt, ids)
+        else:
+            prompt_tokens, cached = _estimated_tokens(request), 0
+        prefill = (prompt_tokens - cached) * behaviour.prefill_seconds
+        duration = prefill + (len(ids) - 1) * behaviour.token_seconds
+        tally = self._tallies[port]
+        tally.requests += 1
+        tally.prompt_tokens += prompt_tokens
+        tally.cached_tokens += cached
+        tally.busy_seconds += duration
+
+        answer = Answer(request.model, ids, pieces, prompt_tokens, None if request.messages else request.prompt)
+        if request.stream:
+            return await _stream(send, answer, request, started + prefill, behaviour.token_seconds)
+        await _sleep_until(started + duration)
+        return await _respond(send, answer.whole())
+
+
+def _last_message(request: _Request) -> str:
+    """Its end, at least."""
+    if request.messages:
+        return request.messages[-1].content
+    tail = bytes(request.prompt)[-_TAIL_BYTES:].strip(b"[]").split(b",")[1:]
+    text: str = tokenizer().decode([int(id_) for id_ in tail], skip_special_tokens=False)
+    return text.rsplit(END_OF_TURN, 1)[0]
+
+
+def _estimated_tokens(request: _Request) -> int:
+    """Exact for ids. Encoding a chat here would take a core from the process that is being measured."""
+    if request.messages:
+        return sum(len(message.content) for message in request.messages) // 4
+    return bytes(request.prompt).count(b",") + 1
+
+
+def _prompt_ids(request: _Request) -> list[int]:
+    """A chat that begins with a system message gets the ids that SmolLM2's template gives it."""
+    if not request.messages:
+        return msgspec.json.decode(request.prompt, type=list[int])
+    turns = [f"<|im_start|>{message.role}\n{message.content}{END_OF_TURN}\n" for message in request.messages]
+    ids: list[int] = []
+    for turn in (*turns, "<|im_start|>assistant\n"):
+        ids += _encode_turn(turn)
+    return ids
+
+
+async def _sleep_until(moment: float) -> None:
+    if (seconds := moment - time.monotonic()) > 0:
+        await asyncio.sleep(seconds)
+
+
+async def _respond(send: Send, content: object, status: int = 200) -> None:
+    body = b"" if content is None else msgspec.json.encode(content)
+    headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def _stream(send: Send, answer: Answer, request: _Request, first_token: float, gap: float) -> None:
+    headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    for at, events in enumerate(answer.steps(bool((request.stream_options or {}).get("include_usage")))):
+        await _sleep_until(first_token + at * gap)
+        for event in events:
+            data = b"data: %b\n\n" % msgspec.json.encode(event)
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+    await send({"type": "http.response.body", "body": b"data: [DONE]\n\n", "more_body": True})
+    await send({"type": "http.response.body"})
+
+
+if __name__ == "__main__":
+    ports = [int(port) for port in sys.argv[1:]]
+    reply_to("", 2)  # builds the pool of replies before anything is timed
+    config = uvicorn.Config(
+        Replicas(ports), lifespan="off", log_level="warning", backlog=4096, timeout_graceful_shutdown=1
+    )
+    uvicorn.Server(config).run([socket.create_server(("127.0.0.1", port)) for port in ports])

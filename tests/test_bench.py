@@ -1,0 +1,73 @@
+"""The benchmarks' harness works. Its figures are not judged here."""
+
+import json
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from bench.client import Chat, Reply, user
+from bench.mock.prefix_cache import PrefixCache
+from bench.process import BenchError
+from bench.text import Prose, encode
+from tests.support.needs import ROOT
+
+
+def test_the_comparison_runs_every_workload_through_the_gateway(tmp_path):
+    options = ["-c", "gateway", "-w", "A,B,C,D", "-r", "1", "--scale", "0.02", "--out", tmp_path]
+    command = [sys.executable, "-m", "bench", *options, "--chart", tmp_path / "chart.png"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+    costs = json.loads((tmp_path / "compare.json").read_text())["figures"]["costs"]
+    assert [key for key in costs if costs[key]["gateway"]["cpu_us"] > 0] == ["A", "B", "C", "D"]
+    assert "| gateway |" in (tmp_path / "compare.md").read_text()
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def streamed(chat, pieces, finish="stop", tokens=8, end=b"data: [DONE]\n\n"):
+    events = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
+    events += [{"choices": [{"finish_reason": finish}]}, {"choices": [], "usage": {"completion_tokens": tokens}}]
+    reply = Reply(SimpleNamespace(name="contender"), chat)
+    reply.status = 200
+    reply.reads = list(enumerate([*(f"data: {json.dumps(event)}\n\n".encode() for event in events), end]))
+    return reply
+
+
+def test_only_the_whole_reply_to_this_chat_passes():
+    chat, other = (Chat.of([user(text)], 8, stream=True) for text in ("This one", "Another"))
+    assert streamed(chat, chat.expected).check() == 8
+    for wrong in (
+        streamed(chat, other.expected),
+        streamed(chat, chat.expected[1:]),
+        streamed(chat, chat.expected, finish="length"),
+        streamed(chat, chat.expected, tokens=7),
+        streamed(chat, chat.expected, end=b""),
+    ):
+        with pytest.raises(BenchError, match="contender gave"):
+            wrong.check()
+
+
+def test_tokens_that_come_in_one_event_are_each_timed():
+    chat = Chat.of([user("Hi")], 8, stream=True)
+    events = ["".join(chat.expected[:3]), "".join(chat.expected[3:])]
+    assert streamed(chat, events).token_times() == [0, 0, 0, 1, 1, 1, 1]
+
+
+def test_prose_has_the_length_asked_for_and_keeps_bringing_new_words():
+    prose = Prose("test")
+    assert len(encode(prose.text(8000))) == pytest.approx(8000, rel=0.05)
+    seen = set(re.findall(r"\w+", prose.text(1_000_000)))
+    words = re.findall(r"\w+", prose.text(10_000))
+    assert sum(word not in seen for word in words) / len(words) > 0.04
+
+
+def test_the_simulated_cache_matches_whole_blocks_and_evicts_from_the_end():
+    cache, first, second = PrefixCache(64), list(range(48)), list(range(100, 132))
+    assert cache.serve(first[:20], first[20:]) == 0
+    assert cache.serve(first[:40], []) == 32
+    assert cache.serve(second, []) == 0
+    assert cache.serve(first, []) == 32
+    assert cache.serve([-1, *first[1:]], []) == 0
