@@ -142,7 +142,7 @@ class Backend(ABC):
 
     @abstractmethod
     async def close(self) -> None:
-        """Frees the engine or its connections. `start` may follow."""
+        """Frees the engine or its connections. An engine in this process may then be started again."""
 
     async def tokenize(self, text: str) -> list[int] | None:
         """The engine's own ids for a text, if it has a tokenizer."""

@@ -1,6 +1,7 @@
 """JSON schemas as grammars: llguidance's form, and the keywords that other engines would ignore."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 
 from gateway.backends.base import Refusal, Schema
 
@@ -14,6 +15,13 @@ GUIDANCE_OPTIONS = {
 
 _HOLDS_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _HOLDS_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_VALUE_KEYWORDS = (*BOUNDS, "minLength", "maxLength", "pattern", "format", "minItems", "maxItems")
+
+_ESCAPE = r"\\[dw.+*?()|/-]"
+_RANGE = r"[a-z]-[a-z]|[A-Z]-[A-Z]|[0-9]-[0-9]"
+_CLASS = rf"\[-?(?:{_RANGE}|{_ESCAPE}|[\w @:,#%&=/.+*?()|])++-?\]"
+_PLAIN_PATTERN = re.compile(rf"\^?(?:{_CLASS}|{_ESCAPE}|[\w @:,#%&=/+*?()|{{}}-])*+\$?")
 
 
 def for_guidance(schema: Schema) -> Schema:
@@ -44,10 +52,32 @@ def subschemas(schema: object) -> Iterator[Schema]:
                 yield from subschemas(list(value.values()))
 
 
-def ignored_keyword(schema: Schema | None, engine: str, ignored: Callable[[Schema], tuple[str, ...]]) -> Refusal | None:
+def ignored_keyword(schema: Schema | None, engine: str, ignored: Callable[[Schema], Iterable[str]]) -> Refusal | None:
     """An engine that skips a keyword would write JSON that breaks the schema, and call it done."""
     for part in subschemas(schema):
-        for keyword in ignored(part):
+        for keyword in (*_lost_without_llguidance(part), *ignored(part)):
             if keyword in part:
                 return Refusal("schema", f"{engine}'s grammar cannot enforce `{keyword}` here")
     return None
+
+
+def _lost_without_llguidance(part: Schema) -> Iterator[str]:
+    """The other grammars choose one rule for each subschema, and never intersect two."""
+    yield from ("allOf", "multipleOf", "patternProperties")
+    if not part.keys().isdisjoint(("$ref", "anyOf", "oneOf")):
+        yield from (*_VALUE_KEYWORDS, "properties", "required", "items", "enum", "const")
+    if "type" not in part:
+        yield from _VALUE_KEYWORDS
+    if "pattern" in part or "format" in part:
+        yield from ("minLength", "maxLength")
+    required, named = part.get("required"), part.get("properties")
+    if isinstance(required, list) and not set(map(str, required)) <= set(named if isinstance(named, dict) else ()):
+        yield "required"
+
+
+def is_plain_pattern(pattern: object) -> bool:
+    """Whether it cannot match a quote, a backslash or a control character.
+
+    TGI and llama.cpp paste a pattern between two quotes, so one that can, as `.` does, breaks the JSON.
+    """
+    return isinstance(pattern, str) and _PLAIN_PATTERN.fullmatch(pattern) is not None

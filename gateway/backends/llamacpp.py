@@ -1,17 +1,30 @@
 """llama.cpp's `llama-server`, through /completion with ids in."""
 
-from collections.abc import AsyncGenerator
+import copy
+import re
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 import msgspec
+from cachetools import LRUCache
 from msgspec import Struct
 
-from gateway.backends.base import Delta, EngineInfo, Generation, Refusal, Sampling, Schema
-from gateway.backends.grammar import ignored_keyword
+from gateway.backends.base import (
+    BackendContext,
+    Delta,
+    EngineInfo,
+    Generation,
+    Refusal,
+    RejectedError,
+    Sampling,
+    Schema,
+)
+from gateway.backends.grammar import BOUNDS, ignored_keyword, is_plain_pattern, subschemas
 from gateway.backends.remote import RemoteBackend, error_for
 
 _RANDOM_SEED = 2**32 - 1
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_FORMATS = ("date", "time", "date-time", "uuid")
+_SHORTHANDS = {r"\d": "0-9", r"\w": "a-zA-Z0-9_"}
 
 
 class _Settings(Struct):
@@ -52,7 +65,12 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 class LlamaCppBackend(RemoteBackend):
     # Its stream has no event for a token that ends inside a character, so no id or logprob either.
-    cannot_honour = ("logprobs", "return_token_ids")
+    # Its frequency and presence penalties count the prompt too: not OpenAI's.
+    cannot_honour = ("logprobs", "return_token_ids", "frequency_penalty", "presence_penalty")
+
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        self._enforced: LRUCache[int, bool] = LRUCache(1024)  # by the hash of a schema
 
     async def start(self) -> EngineInfo:
         props = await self.ask("/props", _Props)
@@ -65,7 +83,10 @@ class LlamaCppBackend(RemoteBackend):
         return super().refusal(sampling) or ignored_keyword(sampling.schema, "llamacpp", _ignored)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
-        async with self.post("/completion", _body(generation), generation.traceparent) as call:
+        body = _body(generation)
+        if "json_schema" in body and not await self._enforces(body["json_schema"]):
+            raise RejectedError("llama-server cannot build a grammar for the schema; its limits may be too large")
+        async with self.post("/completion", body, generation.traceparent) as call:
             reported = 0
             ids: list[int] = []
             while True:
@@ -86,6 +107,16 @@ class LlamaCppBackend(RemoteBackend):
                     if held or not last:
                         yield Delta(ids, None, None, event.tokens_evaluated, None, unreported)
                         reported, ids = event.tokens_predicted, []
+
+    async def _enforces(self, schema: Schema) -> bool:
+        """If a grammar does not compile, the server runs without one. So tempt it to begin with a letter."""
+        key = hash(msgspec.json.encode(schema))
+        if (enforced := self._enforced.get(key)) is None:
+            letter = self.context.vocabulary.spell(b"x")
+            body = {"prompt": letter, "n_predict": 1, "temperature": 0, "json_schema": schema}
+            async with self.post("/completion", body | {"logit_bias": [[letter[0], 1000]]}, None) as call:
+                enforced = self._enforced[key] = _decode_event(await call.read()).content.strip() != "x"
+        return enforced
 
     def _ids_of(self, event: _Event, count: int) -> list[int]:
         """A character of several tokens arrives with the last id alone. The others are spelt from its text."""
@@ -112,16 +143,42 @@ def _body(generation: Generation) -> dict[str, Any]:
         "top_p": sampling.top_p,
         "min_p": sampling.min_p,
         "repeat_penalty": sampling.repetition_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
-        "presence_penalty": sampling.presence_penalty,
+        "repeat_last_n": 0 if sampling.repetition_penalty == 1 else -1,  # -1: the whole context, not 64 tokens
         "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
         "logit_bias": list((sampling.logit_bias or {}).items()),
     }
     if sampling.schema is not None:
-        body["json_schema"] = sampling.schema
+        body["json_schema"] = _with_patterns_spelt_out(sampling.schema)
     return body
 
 
-def _ignored(schema: Schema) -> tuple[str, ...]:
-    keywords = ("multipleOf", "patternProperties", "minProperties", "maxProperties")
-    return keywords if schema.get("type") == "integer" else keywords + _BOUNDS
+def _with_patterns_spelt_out(schema: Schema) -> Schema:
+    """The server's grammar has no `\\d` or `\\w`, and few other escapes."""
+
+    def spelt(match: re.Match[str]) -> str:
+        inside = match[0].strip("[]")
+        hyphen = "-" if re.search(r"^-|-$|\\-", inside) else ""  # literal only in the last place
+        inside = re.sub(r"^-|\\?-$|\\-", "", inside)
+        inside = re.sub(r"\\.", lambda escape: _SHORTHANDS.get(escape[0], escape[0][1]), inside)
+        return f"[{inside}{hyphen}]"
+
+    schema = copy.deepcopy(schema)
+    for part in subschemas(schema):
+        if "pattern" in part:
+            part["pattern"] = re.sub(r"\[.*?\]|\\.", spelt, part["pattern"])
+    return schema
+
+
+def _ignored(part: Schema) -> Iterator[str]:
+    yield from ("minProperties", "maxProperties")
+    if part.get("type") not in ("integer", ["integer", "null"]):
+        yield from BOUNDS
+    if part.get("format") not in _FORMATS:
+        yield "format"
+    pattern = part.get("pattern", "")
+    if not (is_plain_pattern(pattern) and pattern.startswith("^") and pattern.endswith("$")):
+        yield "pattern"
+    if "items" in part:
+        yield "prefixItems"
+    elif "prefixItems" not in part:
+        yield from ("minItems", "maxItems")

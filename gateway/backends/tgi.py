@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -21,22 +21,13 @@ from gateway.backends.base import (
     Sampling,
     Schema,
 )
-from gateway.backends.grammar import ignored_keyword, subschemas
+from gateway.backends.grammar import BOUNDS, ignored_keyword, is_plain_pattern, subschemas
 from gateway.backends.remote import RemoteBackend
 
 _ROUND = 1024  # TGI generates in rounds of this many tokens, and its grammar starts again in each
 _MAX_TOP_TOKENS = 5  # TGI's default, which /info does not report
-_IGNORED_KEYWORDS = (
-    "minimum",
-    "maximum",
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "multipleOf",
-    "patternProperties",
-    "minProperties",
-    "maxProperties",
-    "allOf",
-)
+_GIVES_A_TYPE = ("type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")
+_FORMATS = ("date", "time", "date-time", "uuid")
 
 
 class _Info(Struct):
@@ -193,7 +184,20 @@ def _schema_refusal(schema: Schema) -> Refusal | None:
         return Refusal("schema", "tgi's grammar needs one object with named `properties` at the top")
     if _is_recursive(schema):
         return Refusal("schema", "tgi's grammar is a regular expression, and cannot follow a recursive `$ref`")
-    return ignored_keyword(schema, "tgi", lambda _: _IGNORED_KEYWORDS)
+    if any(part.keys().isdisjoint(_GIVES_A_TYPE) for part in subschemas(schema)):
+        # Its alternatives for "any value" lack their brackets, so the reply may end after one of them.
+        return Refusal("schema", "tgi's grammar needs a `type` for every value")
+    return ignored_keyword(schema, "tgi", _ignored)
+
+
+def _ignored(part: Schema) -> Iterator[str]:
+    yield from (*BOUNDS, "minProperties", "maxProperties")
+    if part.get("format") not in _FORMATS:
+        yield "format"
+    if not is_plain_pattern(part.get("pattern", "")):
+        yield "pattern"
+    if "properties" not in part and part.get("additionalProperties") is False:
+        yield "additionalProperties"
 
 
 def _is_recursive(root: Schema) -> bool:

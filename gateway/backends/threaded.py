@@ -74,6 +74,7 @@ class ThreadedBackend(Backend):
     async def close(self) -> None:
         self._info = None
         self._executor.shutdown(wait=False)
+        self._executor = ThreadPoolExecutor(self.threads, "generate")  # it has no thread until it is used
 
     def context_length(self) -> int:
         length = self.context.model.context_length or self.context.files.context_length

@@ -53,10 +53,14 @@ class VllmBackend(Backend):
         # A fork would copy this process's threads and listening socket.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         with _ONE_START_AT_A_TIME:
+            from vllm.config import StructuredOutputsConfig
             from vllm.engine.arg_utils import AsyncEngineArgs
             from vllm.v1.engine.async_llm import AsyncLLM
 
-            return AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(self.context)))
+            arguments = engine_arguments(self.context)
+            # llguidance is the one grammar engine for which a request can bound whitespace and nothing is ignored.
+            grammar = StructuredOutputsConfig(backend="guidance", **arguments.pop("structured_outputs_config", {}))
+            return AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments, structured_outputs_config=grammar))
 
     async def check_health(self) -> None:
         if self._engine is None or self._engine.errored:
@@ -105,14 +109,7 @@ def engine_arguments(context: BackendContext) -> dict[str, Any]:
     if config.devices:
         stages = config.engine_args.get("pipeline_parallel_size", 1) * config.engine_args.get("data_parallel_size", 1)
         arguments.update(device_ids=list(config.devices), tensor_parallel_size=len(config.devices) // stages)
-    # llguidance is the one grammar engine for which a request can bound whitespace and nothing is ignored.
-    return arguments | config.engine_args | {"structured_outputs_config": _structured_outputs_config()}
-
-
-def _structured_outputs_config() -> Any:
-    from vllm.config import StructuredOutputsConfig
-
-    return StructuredOutputsConfig(backend="guidance")
+    return arguments | config.engine_args
 
 
 def _params(generation: Generation) -> Any:

@@ -15,7 +15,6 @@ from gateway.backends.base import (
     Logprobs,
     Refusal,
     Sampling,
-    Schema,
 )
 from gateway.backends.grammar import ignored_keyword
 from gateway.backends.remote import RemoteBackend, error_for
@@ -96,7 +95,7 @@ class VllmHttpBackend(RemoteBackend):
         return (await self.ask("/tokenize", _Tokens, body)).tokens
 
     def refusal(self, sampling: Sampling) -> Refusal | None:
-        return None if sampling.schema is None else ignored_keyword(sampling.schema, "vllm-http", _ignored)
+        return None if sampling.schema is None else ignored_keyword(sampling.schema, "vllm-http", lambda _: ())
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         async with self.post(_PATH, self._body(generation), generation.traceparent) as call:
@@ -137,12 +136,6 @@ class VllmHttpBackend(RemoteBackend):
             tag = msgspec.json.encode({"type": "structural_tag", "format": format_}).decode()
             body["structured_outputs"] = {"structural_tag": tag}
         return body
-
-
-def _ignored(schema: Schema) -> tuple[str, ...]:
-    """What xgrammar, the server's default, passes over."""
-    keywords = ("multipleOf", "patternProperties", "allOf")
-    return (*keywords, "minLength", "maxLength") if "pattern" in schema or "format" in schema else keywords
 
 
 def _delta(choice: _Choice) -> Delta:

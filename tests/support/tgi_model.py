@@ -14,6 +14,7 @@ from tests.support.scripted import load_tokenizer
 
 @cache
 def load_model():
+    torch.set_num_threads(1)  # the gateway under test needs a core too
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = transformers.AutoModelForCausalLM.from_pretrained(
         SMOLLM2, quantization_config=nf4, dtype=torch.float32, device_map="cpu"

@@ -1,0 +1,56 @@
+"""A schema is enforced whole or refused. Each case has a value that breaks it."""
+
+import json
+import re
+
+import pytest
+from outlines_core.json_schema import build_regex_from_schema
+
+from gateway.backends import create_backend
+from gateway.backends.base import BackendContext, Sampling
+from gateway.config.schema import BackendConfig
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+ALL = ("tgi", "llamacpp", "vllm-http")
+# The schema of one value, JSON that breaks it, and the backends that refuse it.
+CASES = {
+    "integer bounds": (INTEGER | {"minimum": 5}, "1", ("tgi",)),
+    "number bounds": ({"type": "number", "maximum": 7}, "9.5", ("tgi", "llamacpp")),
+    "multipleOf": (INTEGER | {"multipleOf": 7}, "9", ALL),
+    "length": (STRING | {"maxLength": 2}, '"abc"', ()),
+    "pattern": (STRING | {"pattern": r"^\+?[\d -]{3,}$"}, '"abc"', ()),
+    "unanchored pattern": (STRING | {"pattern": "[a-c]+"}, '"z"', ("llamacpp",)),
+    "pattern that matches a quote": (STRING | {"pattern": "^a.c$"}, '"a"c"', ("tgi", "llamacpp")),
+    "pattern and length": (STRING | {"pattern": "^a+$", "maxLength": 2}, '"z"', ALL),
+    "date": (STRING | {"format": "date"}, '"z"', ()),
+    "ipv4": (STRING | {"format": "ipv4"}, '"z"', ("tgi", "llamacpp")),
+    "maxItems": ({"type": "array", "items": INTEGER, "maxItems": 1}, "[1, 2]", ()),
+    "maxItems of anything": ({"type": "array", "maxItems": 1}, "[1, 2]", ("llamacpp",)),
+    "maxProperties": ({"type": "object", "maxProperties": 1}, '{"a": 1, "b": 1}', ("tgi", "llamacpp")),
+    "required but not described": ({"type": "object", "required": ["b"]}, "{}", ALL),
+    "optional": ({"anyOf": [STRING, {"type": "null"}], "default": None}, "1", ()),
+    "beside anyOf": ({"anyOf": [STRING, INTEGER], "maxLength": 1}, '"abc"', ALL),
+    "$ref": ({"$ref": "#/$defs/text", "description": "A name"}, "1", ()),
+    "beside $ref": ({"$ref": "#/$defs/text", "maxLength": 1}, '"abc"', ALL),
+    "recursion": ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "1", ("tgi",)),
+    "any value": ({}, "", ("tgi",)),
+    "a keyword as a name": ({"type": "object", "properties": {"minimum": INTEGER}}, '{"minimum": "a"}', ()),
+}
+
+
+def whole(value):
+    return {"type": "object", "properties": {"a": value}, "required": ["a"], "$defs": {"text": STRING}}
+
+
+@pytest.mark.parametrize("kind", ALL)
+async def test_what_each_backend_refuses(kind):
+    backend = create_backend(BackendContext(BackendConfig(type=kind, url="http://127.0.0.1:1"), None, None, None))
+    refused = {name for name, (value, _, _) in CASES.items() if backend.refusal(Sampling(schema=whole(value)))}
+    await backend.close()
+    assert refused == {name for name, (_, _, kinds) in CASES.items() if kind in kinds}
+
+
+@pytest.mark.parametrize("name", [name for name, (_, _, kinds) in CASES.items() if "tgi" not in kinds])
+def test_tgis_grammar_library_enforces_what_is_not_refused(name):
+    value, broken, _ = CASES[name]
+    assert not re.fullmatch(build_regex_from_schema(json.dumps(whole(value))), f'{{"a": {broken}}}')

@@ -1,0 +1,194 @@
+"""Each of TGI's quirks, as a client of the gateway sees it: not at all."""
+
+import openai
+import pytest
+
+from tests.support.engines import text_of
+from tests.support.folders import model_folder
+from tests.support.process import Gateway, one_model, stream_events, wait_until
+from tests.support.scripted import Script
+from tests.support.tgi_server import TgiServer
+
+both_ways = pytest.mark.parametrize("stream", [False, True])
+KEY = "for-tgi-only"
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    # The shard stops at <|endoftext|> only, as it does when the end of turn is not the model's EOS.
+    with (
+        TgiServer(eos="<|endoftext|>", api_key=KEY, context=4096, max_input_tokens=3000) as tgi,
+        Gateway(tmp_path_factory.mktemp("tgi"), one_model(tgi.backend(api_key=KEY))) as gateway,
+    ):
+        yield tgi, gateway
+
+
+@pytest.fixture
+def tgi(running):
+    running[0].script = Script()
+    return running[0]
+
+
+@pytest.fixture
+def gateway(running):
+    return running[1]
+
+
+def outcome(gateway, stream, **parameters):
+    """The text, the last choice and the usage. Unstreamed and with a small limit, TGI is asked on /generate."""
+    if not stream:
+        reply = gateway.chat(**parameters)
+        return reply.choices[0].message.content, reply.choices[0], reply.usage
+    *chunks, last = gateway.chat(**parameters, stream=True, stream_options={"include_usage": True})
+    return text_of(chunks), chunks[-1].choices[0], last.usage
+
+
+def object_of(value, **keywords):
+    schema = {"type": "object", "properties": {"a": value}, "required": ["a"], **keywords}
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ({"temperature": 0, "top_p": 0.5, "seed": 3}, {"do_sample": False}),
+        ({"temperature": 1, "top_p": 1}, {"do_sample": True}),
+        ({"top_p": 0.999999999, "top_k": 0, "repetition_penalty": 1, "frequency_penalty": 0}, {"do_sample": True}),
+        ({"temperature": 0.5, "top_p": 0.9}, {"do_sample": True, "temperature": 0.5, "top_p": 0.9}),
+    ],
+)
+def test_neutral_values_are_left_out_and_the_limit_never_is(tgi, gateway, given, sent):
+    usage = gateway.chat(extra_body=given).usage
+    always = {"details": True, "stop": ["<|im_end|>"], "max_new_tokens": 4096 - usage.prompt_tokens}
+    assert tgi.requests[-1]["parameters"] == always | sent
+
+
+@both_ways
+def test_an_end_of_turn_that_tgi_does_not_know_stops_it(tgi, gateway, stream):
+    before = tgi.tokens_made
+    text, choice, usage = outcome(gateway, stream, max_tokens=50)
+    assert (text, choice.finish_reason, usage.completion_tokens) == ("Hello.", "stop", 3)
+    assert tgi.tokens_made - before == 3
+
+
+@both_ways
+def test_an_eos_on_the_last_allowed_token_is_no_cut(tgi, gateway, stream):
+    text, choice, _ = outcome(gateway, stream, max_tokens=3)
+    assert (text, choice.finish_reason) == ("Hello.", "stop")
+
+
+@both_ways
+@pytest.mark.parametrize(("stop", "expected"), [("three", "one two "), ("hr", "one two t"), ("o th", "one tw")])
+def test_stops_that_tgi_keeps_or_misses_are_trimmed(tgi, gateway, stream, stop, expected):
+    tgi.say("one two three four")
+    text, choice, usage = outcome(gateway, stream, stop=["A", "B", "C", stop])  # with the end of turn, one too many
+    assert (text, choice.finish_reason, usage.completion_tokens) == (expected, "stop", 3)
+
+
+@both_ways
+def test_a_cut_inside_a_character_keeps_the_text_before_it(tgi, gateway, stream):
+    tgi.say("one two篇")
+    assert outcome(gateway, stream, max_tokens=3)[0] == "one two\ufffd"  # TGI's own generated_text is empty
+
+
+@both_ways
+def test_overshoot_is_cut_off_and_aborted(tgi, gateway, stream):
+    tgi.say(" word", ends=False, fault="hang", fault_after=1600)
+    text, choice, usage = outcome(gateway, stream, max_tokens=1500)
+    assert (text, usage.completion_tokens) == (" word" * 1500, 1500)
+    assert choice.truncation == {"cause": "request_limit", "cut": "text", "limit": 1500}
+    wait_until(lambda: tgi.running == 0)
+
+
+def test_a_round_that_tgi_cannot_start_is_the_backends_limit(tgi, gateway):
+    tgi.say(" word", ends=False)
+    assert gateway.chat().choices[0].truncation == {"cause": "backend_limit", "cut": "text", "limit": 3072}
+
+
+@both_ways
+def test_a_grammar_stops_before_it_would_start_again(tgi, gateway, stream):
+    tgi.say('{"a":"' + " word" * 1500 + '"}')
+    rounds = len(tgi.shard_inputs)
+    _, choice, usage = outcome(gateway, stream, response_format=object_of({"type": "string"}), max_tokens=2000)
+    assert choice.truncation == {"cause": "backend_limit", "cut": "json", "limit": 1024}
+    assert (usage.completion_tokens, len(tgi.shard_inputs) - rounds) == (1024, 1)
+
+
+def test_a_prompt_beyond_max_input_tokens_never_reaches_tgi(tgi, gateway):
+    before = len(tgi.requests)
+    with pytest.raises(openai.BadRequestError, match="3000") as refusal:
+        gateway.chat(" word" * 3000)
+    assert (refusal.value.code, len(tgi.requests)) == ("context_length_exceeded", before)
+
+
+@both_ways
+@pytest.mark.parametrize(("theirs", "ours"), [(422, 400), (429, 429), (424, 502), (500, 502)])
+def test_an_error_before_the_first_token_gets_its_status(tgi, gateway, stream, theirs, ours):
+    tgi.script = Script(status=theirs)
+    assert gateway.post(stream=stream, max_tokens=9).status_code == ours
+    tgi.script = Script()
+    assert gateway.chat().choices[0].message.content == "Hello."
+
+
+@pytest.mark.parametrize("fault", ["error", "close", "die"])
+def test_a_stream_that_breaks_ends_in_an_error_event(tgi, gateway, fault):
+    tgi.say('{"a":"one two three"}', fault=fault, fault_after=4)
+    events = stream_events(gateway.post(stream=True, response_format=object_of({"type": "string"})))
+    *chunks, last = (event for event in events if event != "[DONE]")
+    assert "backend failed" in last["error"]["message"]
+    assert chunks and not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
+
+
+def test_more_alternatives_than_tgi_gives_are_refused(gateway):
+    with pytest.raises(openai.BadRequestError, match="at most 5"):
+        gateway.chat(logprobs=True, top_logprobs=6)
+
+
+def send_every_kind_of_request(tgi, gateway):
+    before = len(tgi.requests)
+    gateway.chat(temperature=0, max_tokens=5)
+    gateway.chat(temperature=0.7, top_p=0.9, seed=7, stop="x", extra_body={"top_k": 5, "repetition_penalty": 1.1})
+    gateway.chat(logprobs=True, top_logprobs=2)
+    gateway.chat(logprobs=True)
+    gateway.chat(response_format=object_of({"type": "string"}))
+    assert len(tgi.requests) == before + 5
+    return tgi.requests[before:]
+
+
+def test_requests_follow_tgis_spec(tgi, gateway, check_tgi_spec):
+    for body in send_every_kind_of_request(tgi, gateway):
+        check_tgi_spec("GenerateRequest", body)
+
+
+@pytest.mark.full
+def test_the_official_clients_types_parse_every_request(tgi, gateway, tgi_client):
+    bodies = send_every_kind_of_request(tgi, gateway)
+    assert tgi_client("parse", *([body] for body in bodies)) == bodies
+
+
+def test_a_schema_that_tgi_cannot_express_goes_elsewhere_or_is_refused(tgi, gateway, start_engine, start_gateway):
+    bounded = object_of({"type": "integer", "minimum": 5})
+    with pytest.raises(openai.BadRequestError, match="`minimum`") as refusal:
+        gateway.chat(response_format=bounded)
+    assert refusal.value.param == "response_format"
+
+    mixed = start_gateway(one_model(tgi.backend(api_key=KEY), start_engine().backend(tier=1)))
+    mixed.wait_for_states("ready", "ready")
+    formats = (object_of({"type": "integer"}), bounded, {"type": "json_object"})
+    served_by = [mixed.post(response_format=each).headers["x-gateway-backend"] for each in formats]
+    assert served_by == ["tgi", "vllm-http", "vllm-http"]
+
+
+def test_a_wrong_api_key_is_named(tgi, start_gateway):
+    gateway = start_gateway(one_model(tgi.backend(api_key="another")), ready=False)
+    assert "`api_key`" in gateway.wait_for_event("replica_down")["problem"]
+
+
+def test_the_bos_that_tgi_adds_is_not_doubled(cleanup, start_gateway, tmp_path):
+    folder = model_folder(tmp_path, "llama2", "Mistral-Nemo")
+    tgi = cleanup.enter_context(TgiServer(folder, end="</s>"))
+    gateway = start_gateway(one_model(tgi.backend(), model=str(folder)))
+    usage = gateway.chat().usage
+    ours = gateway.post("/tokenize", messages=[{"role": "user", "content": "Hi"}]).json()["tokens"]
+    assert tgi.shard_inputs[-1] == ours
+    assert (ours[0], ours.count(1), usage.prompt_tokens) == (1, 1, len(ours))
