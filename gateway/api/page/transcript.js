@@ -1,0 +1,68 @@
+// The conversation: what is shown of it, and the messages that the next request carries.
+
+import { button, byId, fill, h } from "./dom.js";
+import { Reply } from "./reply.js";
+import { count } from "./words.js";
+
+const FOLDED_CHARACTERS = 1500;
+const NEAR_END_PIXELS = 40;
+
+export class Transcript {
+  #exchanges = [];
+  #turns = byId("turns");
+  #followsEnd = true;
+
+  constructor() {
+    const scroller = byId("transcript");
+    let lastTop = 0;
+    scroller.addEventListener("scroll", () => {
+      // Only the reader scrolls up. Text that arrives also moves the end away, and must not end the following.
+      const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
+      if (isAtEnd || scroller.scrollTop < lastTop) this.#followsEnd = isAtEnd;
+      lastTop = scroller.scrollTop;
+    });
+    new ResizeObserver(() => {
+      if (this.#followsEnd) scroller.scrollTop = scroller.scrollHeight;
+    }).observe(this.#turns);
+  }
+
+  get messages() {
+    return this.#exchanges.flatMap(({ text, reply }) => [{ role: "user", content: text }, reply.message]);
+  }
+
+  addExchange(text, onContinue) {
+    this.#exchanges.at(-1)?.reply.offerContinue(false);
+    const reply = new Reply(onContinue);
+    const element = h("div", userTurn(text), reply.element);
+    this.#exchanges.push({ text, reply, element });
+    this.#turns.append(element);
+    this.#followsEnd = true;
+    return reply;
+  }
+
+  /** False if the chat was cleared in the meantime. */
+  removeExchange(reply) {
+    if (this.#exchanges.at(-1)?.reply !== reply) return false;
+    this.#exchanges.pop().element.remove();
+    this.#exchanges.at(-1)?.reply.offerContinue(true);
+    return true;
+  }
+
+  clear() {
+    this.#exchanges = [];
+    fill(this.#turns);
+  }
+}
+
+function userTurn(text) {
+  const beginning = text.slice(0, FOLDED_CHARACTERS);
+  const body = h("div.text", { dir: "auto" }, beginning);
+  let isFolded = true;
+  const unfold = `Show all ${count(text.length, "character")}`;
+  const toggle = button(unfold, () => {
+    isFolded = !isFolded;
+    fill(body, isFolded ? beginning : text);
+    fill(toggle, isFolded ? unfold : "Show the beginning only");
+  });
+  return h("article.turn.user", h("header", h("h3", "You")), body, beginning !== text && toggle);
+}
