@@ -156,11 +156,14 @@ def _templates_in(folder: Path) -> dict[str, str]:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SetupError(f"{path}: not UTF-8. Save it again in that encoding") from None
+    if text.startswith("version https://git-lfs"):
+        raise SetupError(f"{path}: only a pointer to the file. Run `git lfs pull` in its folder")
+    return text
 
 
 def read_json(path: Path, shape: type[T]) -> T:

@@ -37,6 +37,8 @@ class Vocabulary:
         self.unknown_id: int | None = self.id_of(unknown) if unknown else spec.model_field("unk_id")
 
         probe = self.reference.encode("a")
+        if 0 not in probe.special_tokens_mask:
+            raise SetupError(f"{files.tokenizer_folder}: the tokenizer cannot encode the letter a")
         first, last = probe.special_tokens_mask.index(0), probe.special_tokens_mask[::-1].index(0)
         self.automatic_prefix: list[int] = probe.ids[:first]
         self.automatic_suffix: list[int] = probe.ids[len(probe.ids) - last :]

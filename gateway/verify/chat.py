@@ -109,6 +109,16 @@ def check_bos(prompter: Prompter) -> Finding:
         return Finding("bos", "warning", "BOS is doubled", text, difference, cause, fix)
     if prompter.files.tokenizer_config.get("add_bos_token") and named is not None and not automatic:
         automatic = [named]
+        if not text:
+            return Finding(
+                "bos",
+                "warning",
+                "add_bos_token is set, but tokenizer.json adds no BOS",
+                "Hi",
+                Difference.between(vocabulary, automatic + vocabulary.encode("Hi"), vocabulary.encode("Hi")),
+                "Some versions of transformers add it. The gateway follows tokenizer.json.",
+                "If the model was trained with a BOS, add it to the file's post-processor.",
+            )
     if text and not prompter.files.is_encoder_decoder and ids[: len(automatic)] != automatic:
         return Finding(
             "bos",

@@ -83,6 +83,12 @@ def _diagnosis(prompter: Prompter, ours: list[int], theirs: list[int]) -> tuple[
     if prompter.vocabulary.unknown_id in set(theirs) - set(ours):
         return "The backend makes an unknown token, as old slow tokenizers do after a marker.", _SAME_MODEL
     if _spell_the_same(prompter, ours, theirs):
+        if lacking := [id_ for id_ in prompter.encoder.control_ids(ours) if id_ not in theirs]:
+            piece = prompter.vocabulary.piece(lacking[0])
+            return (
+                f"The backend has no token {piece}, and spells it out: is it the base model's tokenizer?",
+                _SAME_MODEL,
+            )
         return (
             "The vocabulary is the same, but the backend splits differently: `legacy`, or its transformers version.",
             "Give both sides the same tokenizer.json, or use a backend that takes ids.",

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -70,7 +71,7 @@ def model_folder(tmp_path, tokenizer="qwen3", template="Qwen3-Coder", *, context
         bos, config["eos_token"] = TEMPLATES[name]
         if not bos:
             spec["post_processor"], config["add_bos_token"] = None, False
-        elif not config.get("bos_token"):
+        elif tokenizer in ("qwen3", "smollm2"):  # which have no BOS of their own
             config["bos_token"] = bos
             add_tokens(spec, [bos])
         add_tokens(spec, [config["eos_token"], *_SPECIAL.findall(source)])
@@ -106,9 +107,16 @@ def update(folder, name, **fields):
     write(folder, name, read(folder, name) | fields)
 
 
+@contextmanager
+def edited(folder, name):
+    document = read(folder, name)
+    yield document
+    write(folder, name, document)
+
+
 def model_config(source, **settings):
     return ModelConfig(name="chat", model=str(source), backends=(), **settings)
 
 
-def load_prompter(source, **settings):
-    return Prompter(model_config(source, **settings))
+def load_prompter(source, *, serving=False, **settings):
+    return Prompter(model_config(source, **settings), serving=serving)

@@ -1,0 +1,22 @@
+from functools import cache
+
+import pytest
+
+from tests.support.folders import load_prompter, model_folder
+from tests.support.needs import SMOLLM2
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return load_prompter(SMOLLM2, serving=True)
+
+
+@pytest.fixture(scope="module")
+def prompter_for(tmp_path_factory):
+    """Llama-2's tokenizer is the default because it loads soonest."""
+
+    @cache
+    def load(template, tokenizer="llama2"):
+        return load_prompter(model_folder(tmp_path_factory.mktemp("model"), tokenizer, template))
+
+    return load

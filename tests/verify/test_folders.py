@@ -1,0 +1,196 @@
+"""Model folders as publishers lay them out, on disk and on a Hub."""
+
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from sentencepiece import SentencePieceProcessor
+
+from gateway.errors import ApiError, SetupError
+from gateway.prompt import probes
+from gateway.prompt.conversation import Conversation
+from gateway.prompt.template import PROBE_TOOL
+from gateway.verify.files import verify_files
+from gateway.verify.report import failures
+from tests.support import needs
+from tests.support.folders import copy_tokenizer, load_prompter, model_config, model_folder, update, write
+from tests.support.process import run_command, user
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return model_folder(tmp_path, "llama2", None)
+
+
+def rendered(source, tools=None, **settings):
+    return "".join(load_prompter(source, **settings).from_conversation(Conversation(user("Hi"), tools)).pieces)
+
+
+def test_each_place_for_a_template_wins_over_the_one_before(folder, tmp_path):
+    write(folder, "chat_template.json", {"chat_template": "processor {{ messages[0].content }}"})
+    assert rendered(folder) == "processor Hi"
+    update(folder, "tokenizer_config.json", chat_template="config {{ messages[0].content }}")
+    assert rendered(folder) == "config Hi"
+    (folder / "chat_template.jinja").write_text("file {{ messages[0].content }}\n")
+    assert rendered(folder) == "file Hi"
+    (tmp_path / "mine.jinja").write_text("mine\r\n{{ messages[0].content }}", "utf-8-sig")
+    assert rendered(folder, chat_template=str(tmp_path / "mine.jinja")) == "mine\nHi"
+
+
+@pytest.mark.parametrize("layout", ["list", "files"])
+def test_named_templates(folder, layout):
+    default, tool_use = "{{ messages[0].content }}", "{{ tools[0].function.name }} {{ messages[0].content }}"
+    if layout == "list":
+        named = [{"name": "tool_use", "template": tool_use}, {"name": "default", "template": default}]
+        update(folder, "tokenizer_config.json", chat_template=named)
+    else:
+        (folder / "chat_template.jinja").write_text(default)
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(tool_use)
+    assert (rendered(folder), rendered(folder, [PROBE_TOOL])) == ("Hi", "probe_tool Hi")
+
+
+def test_with_no_template_chat_is_refused_and_completions_work(folder):
+    with pytest.raises(ApiError, match="chat_template"):
+        rendered(folder)
+    assert load_prompter(folder).from_text("Hi").ids == [1, 6324]
+
+
+def test_tokens_that_only_the_config_adds_as_objects_make_chatml_the_default(folder):
+    (folder / "tokenizer.json").unlink()
+    added = {"32001": {"content": "<|im_end|>", "special": True}, "32000": {"content": "<|im_start|>", "special": True}}
+    eos = {"__type": "AddedToken", "content": "<|im_end|>"}
+    update(folder, "tokenizer_config.json", added_tokens_decoder=added, eos_token=eos)
+    prompter = load_prompter(folder)
+    assert prompter.from_conversation(Conversation(user("Hi"))).ids[-4:] == [13, 32000, 20255, 13]
+    assert prompter.stop_ids == {32001}
+
+
+def test_every_id_in_a_list_of_eos_ends_a_reply(tmp_path):
+    folder = copy_tokenizer(tmp_path, "phi3")
+    write(folder, "generation_config.json", {"eos_token_id": [32000, 32001, 32007]})
+    prompter = load_prompter(folder)
+    assert prompter.stop_ids == {32000, 32001, 32007}
+    assert {f.check: f.status for f in verify_files(prompter, model_config(folder))}["stop_tokens"] == "passed"
+
+
+@pytest.mark.parametrize("name", ["mistral-v1", "mistral-v3", "openllama"])
+def test_a_sentencepiece_model_alone_is_enough(tmp_path, name):
+    path = needs.shared(f"data/tokenizers/{name}/tokenizer.model")
+    (tmp_path / "tokenizer.model").write_bytes(path.read_bytes())
+    prompter, original = load_prompter(tmp_path), SentencePieceProcessor(model_file=str(path))
+    assert [prompter.from_text(text).ids for text in probes.TEXTS] == original.encode(list(probes.TEXTS), add_bos=True)
+    assert prompter.stop_ids == {2}
+    # OpenLLaMA's own model folds runs of spaces.
+    failed = [finding.check for finding in failures(verify_files(prompter, model_config(tmp_path)))]
+    assert failed == ["whitespace"] * (name == "openllama")
+
+
+def test_truncation_and_padding_in_the_file_touch_no_prompt(folder):
+    truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 64}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "<unk>"}
+    update(folder, "tokenizer.json", truncation=truncation, padding=padding)
+    assert load_prompter(folder).from_text("Hello, my name is").ids == [1, 15043, 29892, 590, 1024, 338]
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"tokenizer.json": None, "tokenizer.model": None}, "neither tokenizer.json nor tokenizer.model"),
+        ({"tokenizer.json": None, "tokenizer.model": "IQ== 0\n"}, "not a SentencePiece model"),
+        ({"tokenizer.json": "version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
+        ({"tokenizer.json": '{"model": {"type": "BPE"}}'}, "the tokenizer does not load"),
+        ({"tokenizer.json": '{"model": {"type": "BPE", "vocab": {}, "merges": []}}'}, "cannot encode"),
+        ({"tokenizer_config.json": "{"}, "tokenizer_config.json: not JSON"),
+        ({"tokenizer_config.json": '{"added_tokens_decoder": [1]}'}, "added tokens is malformed"),
+        ({"config.json": "[]"}, "config.json: expected a JSON object"),
+        ({"chat_template.jinja": "\n{% for %}"}, "chat template, line 2"),
+    ],
+)
+def test_a_broken_folder_gets_a_message_that_names_the_cause(folder, files, words):
+    for name, text in files.items():
+        (folder / name).unlink() if text is None else (folder / name).write_text(text)
+    with pytest.raises(SetupError, match=words):
+        load_prompter(folder)
+
+
+class _Hub(BaseHTTPRequestHandler):
+    """Anyone may list `team/gated`, as on the real Hub, and only a token gets its files."""
+
+    def do_GET(self):
+        path, commit = self.path.partition("?")[0], "a" * 40
+        files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
+        if "/team/gated" not in path:
+            return self._reply(401, {"x-error-code": "RepoNotFound"})
+        if path.endswith("/revision/v9"):
+            return self._reply(404, {"x-error-code": "RevisionNotFound"})
+        if "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files.items()
+            ]
+            return self._reply(200, {}, json.dumps(tree).encode())
+        if path.startswith("/api/"):
+            about = {"id": "team/gated", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self._reply(200, {}, json.dumps(about).encode())
+        if self.headers.get("authorization") != "Bearer accepted":
+            return self._reply(401, {"x-error-code": "GatedRepo"})
+        data = files[path.rpartition("/")[2]]
+        return self._reply(200, {"x-repo-commit": commit, "etag": _oid(data)}, data)
+
+    do_HEAD = do_GET
+
+    def _reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"content-length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def _oid(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def verify_on_hub(folder, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as hub:
+        hub.folder = folder
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
+
+        def verify(model, variables=None, **settings):
+            entry = {"name": "chat", "model": model, "backends": [{"type": "tgi", "url": env["HF_ENDPOINT"]}]}
+            write(tmp_path, "gateway.yaml", {"models": [entry | settings]})
+            arguments = ["--config", tmp_path / "gateway.yaml"] if settings else ["--model", model]
+            return run_command("verify", *arguments, env=env | (variables or {}))
+
+        yield verify
+        hub.shutdown()
+
+
+def test_a_gated_model_asks_for_a_token_and_loads_with_one(verify_on_hub):
+    refused = verify_on_hub("team/gated")
+    assert refused.returncode == 2
+    assert "team/gated is gated" in refused.stderr and "HF_TOKEN" in refused.stderr
+    assert verify_on_hub("team/gated", {"HF_TOKEN": "accepted"}).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "words"),
+    [
+        ("team/missing", {}, "team/missing is neither a folder nor a model on the Hub"),
+        ("team/gated", {"revision": "v9"}, "has no revision `v9`"),
+    ],
+)
+def test_what_the_hub_lacks_is_named(verify_on_hub, model, settings, words):
+    result = verify_on_hub(model, **settings)
+    assert result.returncode == 2
+    assert words in result.stderr
