@@ -95,8 +95,9 @@ class _ChatReply(ChoicesReply):
     def __init__(self, request_id: str, request: _Request) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         super().__init__(f"chatcmpl-{request_id}", kind, request.model, request.include_usage)
-        # For each choice that has begun, a chunk of plain text as the bytes before and after that text.
-        self._text_chunks: dict[int, tuple[bytes, bytes]] = {}
+        self._choices = range(request.n)
+        # For each choice, a chunk of plain text as the bytes before and after that text.
+        self._text_chunks: list[tuple[bytes, bytes]] = []
 
     def whole_choice(self, update: Update) -> Json:
         fields = _fields_of(update.parts)
@@ -107,16 +108,21 @@ class _ChatReply(ChoicesReply):
 
     def events(self, update: Update) -> bytes:
         index, parts = update.choice, update.parts
-        if index not in self._text_chunks:
-            before, _, after = self._chunk(index, {"content": 0}).partition(b'{"content":0')
-            self._text_chunks[index] = (before + b'{"content":', after)
-            return self._chunk(index, {"role": "assistant", "content": ""}) + self.events(update)
+        if not self._text_chunks:
+            return self._open_choices() + self.events(update)
         if len(parts) == 1 and type(parts[0]) is Text and not (update.logprobs or update.finish):
             return to_json(parts[0].text).join(self._text_chunks[index])
         events = self._chunk(index, _fields_of(parts), _logprobs(update)) if parts or update.logprobs else b""
         if update.finish:
             events += self.chunk({"index": index, "delta": {}, "logprobs": None} | ending(update))
         return events
+
+    def _open_choices(self) -> bytes:
+        """All at once, since the SDK fails on a choice that begins before a lower one."""
+        for index in self._choices:
+            before, _, after = self._chunk(index, {"content": 0}).partition(b'{"content":0')
+            self._text_chunks.append((before + b'{"content":', after))
+        return b"".join(self._chunk(index, {"role": "assistant", "content": ""}) for index in self._choices)
 
     def _chunk(self, index: int, delta: Json, logprobs: Json | None = None) -> bytes:
         return self.chunk({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None})

@@ -112,6 +112,8 @@ class ReplyParser:
             yield from format_.read(text, self)
             text.unmark()
         except MalformedError:
+            if self._was_cut and self.calls_begun > self.calls_ended:  # the start of a tag fits no other tag
+                raise EndOfReplyError from None
             self.section = "text"
             self._add_text((opener if self.calls_begun == begun else "") + text.unmark())
         except EndOfReplyError:

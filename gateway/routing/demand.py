@@ -37,7 +37,7 @@ class Demand(Struct, frozen=True, kw_only=True):
             )
             return invalid(self.prompt_parameter, problem, "not_expressible_as_text")
         if self.resumes and self.resumes.config.quantization != replica.config.quantization:
-            return invalid(None, "the other replicas have another quantization")
+            return invalid(None, "it has another quantization, and `resume_across_quantizations` is off")
         window, tokens = replica.window, self.prompt_tokens_on(replica)
         if window and tokens > window.max_prompt_tokens:
             return ApiError(

@@ -98,7 +98,7 @@ class Route:
             else:
                 attempts += 1
                 if attempts >= config.max_attempts:
-                    raise _as_api_error(failure, f"{attempts} attempts failed.")
+                    raise _as_api_error(failure, f"{attempts} attempts failed.{self._why_no_other(demand)}")
                 if self._count and not demand.streamed:
                     self._written, self._count = [], 0
                     yield None
@@ -170,10 +170,16 @@ class Route:
         try:
             replica = await self._pool.acquire(demand, tried)
         except ApiError as error:
-            raise _as_api_error(failure, f"No other replica could take over. {error.message}") from None
+            why = self._why_no_other(demand) or f" {error.message}"
+            raise _as_api_error(failure, f"No other replica could take over.{why}") from None
         (failed.metrics.resumes if self._count else failed.metrics.retries).inc()
         self._record.failovers += 1
         return replica
+
+    def _why_no_other(self, demand: Demand) -> str:
+        ready = (replica for replica in self._pool.replicas if replica.state == "ready")
+        refusals = ((replica.name, demand.refusal_by(replica)) for replica in ready)
+        return next((f" {name} is up but does not suit: {why.message}" for name, why in refusals if why), "")
 
 
 def _as_api_error(failure: BackendError, outcome: str) -> ApiError:

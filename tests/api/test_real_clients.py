@@ -1,0 +1,79 @@
+"""Clients written for OpenAI, against the real model on the embedded engine."""
+
+import json
+
+import pytest
+from pydantic import BaseModel, Field
+
+from tests.support.process import Gateway, one_model, user
+from tests.support.replies import tool
+
+QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
+pytestmark = pytest.mark.full
+
+
+class Capital(BaseModel):
+    """A country's capital."""
+
+    city: str = Field(max_length=20)
+
+
+class Person(BaseModel):
+    name: str = Field(max_length=30)
+    address: str = Field(max_length=40)
+    phone: str = Field(max_length=16)
+
+
+class People(BaseModel):
+    people: list[Person] = Field(min_length=2, max_length=2)
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    with Gateway(tmp_path_factory.mktemp("real"), one_model({"type": "transformers"})) as gateway:
+        yield gateway
+
+
+def test_the_openai_sdk(real):
+    chat, request = real.client.chat.completions, {"model": "chat", "messages": user(QUESTION), "temperature": 0}
+    assert chat.create(**request).choices[0].message.content == ANSWER
+    with chat.stream(**request) as stream:
+        assert stream.get_final_completion().choices[0].message.content == ANSWER
+    assert "Paris" in chat.parse(**request, response_format=Capital).choices[0].message.parsed.city
+    with real.client.responses.stream(model="chat", input=QUESTION, temperature=0) as stream:
+        assert stream.get_final_response().output_text == ANSWER
+    parsed = real.client.responses.parse(model="chat", input=QUESTION, temperature=0, text_format=Capital)
+    assert "Paris" in parsed.output_parsed.city
+
+
+def test_a_cut_answer_continues_to_the_same_text(real):
+    start = real.chat(QUESTION, temperature=0, max_tokens=3).choices[0].message
+    messages = [*user(QUESTION), start]
+    rest = real.chat(messages=messages, temperature=0, extra_body={"continue_final_message": True})
+    assert start.content + rest.choices[0].message.content == ANSWER
+
+
+def test_a_required_tool_is_called(real):
+    tools = [tool("weather", city={"type": "string", "maxLength": 20})]
+    reply = real.chat("Weather in Oslo?", tools=tools, tool_choice="required", parallel_tool_calls=False, temperature=0)
+    (call,) = reply.choices[0].message.tool_calls
+    assert (call.function.name, list(json.loads(call.function.arguments))) == ("weather", ["city"])
+
+
+def test_langchain(real):
+    from langchain_openai import ChatOpenAI
+
+    model = ChatOpenAI(model="chat", base_url=f"{real.url}/v1", api_key="none", temperature=0)
+    assert model.invoke(QUESTION).content == "".join(chunk.content for chunk in model.stream(QUESTION)) == ANSWER
+    assert "Paris" in model.with_structured_output(Capital).invoke(QUESTION).city
+    assert isinstance(model.with_structured_output(Capital, method="function_calling").invoke(QUESTION), Capital)
+
+
+def test_outlines_extracts_people_with_no_token_limit(real):
+    import outlines
+
+    text = "Ada Byron lives at 12 Elm Street, phone 555-0101. Tom Reed lives at 9 Oak Road, phone 555-0102."
+    before = real.metric("gateway_tokens_total", kind="completion")
+    reply = outlines.from_openai(real.client, "chat")(f"List the people as JSON. {text}", People, temperature=0)
+    assert [person.name for person in People.model_validate_json(reply).people] == ["Ada Byron", "Tom Reed"]
+    assert real.metric("gateway_tokens_total", kind="completion") - before > 16

@@ -1,0 +1,86 @@
+import openai
+import pydantic
+import pytest
+
+from tests.support.openai_spec import conforms
+from tests.support.process import stream_events
+from tests.support.replies import error_of, tool
+
+PATH = "/v1/responses"
+WEATHER = {"type": "function", **tool("weather", city={"type": "string"})["function"]}
+CALLS = 'Looking.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    "extra", [{}, {"max_output_tokens": 12}, {"tools": [WEATHER]}, {"top_logprobs": 1, "metadata": {"a": "b"}}]
+)
+def test_replies_and_events_follow_the_spec(gateway, engine, extra):
+    engine.say(CALLS)
+    conforms(gateway.post(PATH, input="Hi", **extra).json(), "Response")
+    events = stream_events(gateway.post(PATH, input="Hi", stream=True, **extra))
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    for event in {event["type"]: event for event in events}.values():
+        conforms(event, "ResponseStreamEvent")
+
+
+def test_text_with_instructions(gateway, engine):
+    response = gateway.client.responses.create(model="chat", input="Hi", instructions="Be brief.")
+    assert (response.output_text, response.status, response.usage.output_tokens) == ("Hello.", "completed", 3)
+    assert engine.last_prompt.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<")
+
+
+def test_a_cut_is_incomplete_and_explained(gateway, engine):
+    engine.say(" tide", ends=False)
+    request = {"model": "chat", "input": "Describe tides.", "max_output_tokens": 16}
+    *_, last = gateway.client.responses.create(**request, stream=True)
+    assert last.type == "response.incomplete"
+    for response in (last.response, gateway.client.responses.create(**request)):
+        assert (response.status, response.output[0].status) == ("incomplete", "incomplete")
+        assert response.incomplete_details.reason == "max_output_tokens"
+        assert response.incomplete_details.truncation == {"cause": "request_limit", "cut": "text", "limit": 16}
+
+
+def test_a_call_is_streamed_and_can_be_answered(gateway, engine):
+    engine.say(CALLS)
+    with gateway.client.responses.stream(model="chat", input="Weather?", tools=[WEATHER]) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.function_call_arguments.delta"]
+        message, call = stream.get_final_response().output
+    assert (message.content[0].text, call.name) == ("Looking.", "weather")
+    assert call.arguments == "".join(deltas) == '{"city": "Oslo"}'
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Rain"}
+    history = [{"role": "user", "content": "Weather?"}, message, call, result]
+    gateway.client.responses.create(model="chat", input=history, tools=[WEATHER])
+    assert f"assistant\n{CALLS}<|im_end|>\n<|im_start|>user\n<tool_response>\nRain\n" in engine.last_prompt
+
+
+def test_structured_output(gateway, engine):
+    class City(pydantic.BaseModel):
+        name: str
+
+    engine.say('{"name": "Oslo"}')
+    assert gateway.client.responses.parse(model="chat", input="A city", text_format=City).output_parsed.name == "Oslo"
+    assert '"required":["name"]' in engine.requests[-1]["structured_outputs"]["structural_tag"]
+
+
+def test_a_failure_in_the_stream_raises_in_the_sdk(gateway, engine):
+    engine.say('{"a": 1}', fault="error", fault_after=2)
+    request = {"input": "Hi", "text": {"format": {"type": "json_object"}}, "stream": True}
+    with pytest.raises(openai.APIError, match="cannot be resumed"):
+        list(gateway.client.responses.create(model="chat", **request))
+    *_, error, failed = stream_events(gateway.post(PATH, **request))
+    assert conforms(error, "ResponseStreamEvent")["code"] == "backend_failed"
+    assert conforms(failed, "ResponseStreamEvent")["response"]["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"background": True}, "background"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+    ],
+)
+def test_state_and_other_media_are_refused_by_name(gateway, body, param):
+    assert error_of(gateway.post(PATH, **{"input": "Hi"} | body))["param"] == param

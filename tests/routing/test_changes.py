@@ -1,0 +1,169 @@
+"""Reloads, discovery, workers and shutdown: changes that lose nothing."""
+
+import os
+import signal
+import sys
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.counting import TEXT, counting
+from tests.support.process import one_model, user, wait_until
+from tests.support.replies import error_of
+from tests.support.sockets import open_request, read_all
+
+
+def text_of(stream):
+    return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+
+def test_a_changed_file_swaps_keys_models_and_backends_under_a_running_stream(start_engine, start_gateway):
+    old, new = counting(start_engine(), delay=0.02), start_engine()
+    gateway = start_gateway(one_model(old.backend(name="old")))
+    stream = gateway.chat(stream=True)
+    old.frozen = True
+    config = one_model(new.backend(name="new")) | {"keys": [{"name": "a", "key": "sk-a"}]}
+    config["models"].append(config["models"][0] | {"name": "added"})
+    gateway.write_config(config)
+    gateway.wait_for_event("reloaded")
+    assert gateway.post().status_code == 401
+    for model in ("chat", "added"):
+        reply = gateway.client_for("sk-a").chat.completions.with_raw_response.create(model=model, messages=user("Hi"))
+        assert reply.headers["x-gateway-backend"] == "new"
+    old.frozen = False
+    assert text_of(stream) == TEXT
+    assert 'gateway_tokenizer_verified{backend="old"' not in gateway.http.get("/metrics").text
+
+
+def test_a_bad_file_changes_nothing_and_sighup_reads_a_template_again(start_engine, start_gateway, tmp_path):
+    engine, template = start_engine(), tmp_path / "chat.jinja"
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    template.write_text(turns)
+    config = one_model(engine.backend(), chat_template=str(template))
+    gateway = start_gateway(config)
+    bad_files = [
+        (config | {"kyes": []}, "Did you mean `keys`"),
+        (one_model(engine.backend(), model=str(tmp_path / "gone")), "no such folder"),
+        (one_model({"type": "transformers"}), "restart"),
+    ]
+    for count, (bad, why) in enumerate(bad_files, 1):
+        gateway.write_config(bad)
+        assert why in gateway.wait_for_event("reload_refused", count=count)["problem"]
+        assert gateway.post().status_code == 200
+    assert gateway.metric("gateway_config_reloads_total", result="refused") == 3
+
+    gateway.write_config(config)
+    gateway.wait_for_event("reloaded")
+    template.write_text(f"Changed.{turns}")
+    gateway.process.send_signal(signal.SIGHUP)
+    gateway.wait_for_event("reloaded", count=2)
+    gateway.chat()
+    assert engine.last_prompt.startswith("Changed.")
+
+
+# The gateway with a DNS in which the name pods.test has the addresses in a file.
+WITH_FILE_DNS = """
+import asyncio, os, pathlib, socket, uvloop
+from gateway.cli import main
+
+async def getaddrinfo(self, host, port, **options):
+    addresses = pathlib.Path(os.environ["PODS"]).read_text().split() if host == "pods.test" else [host]
+    if not addresses:
+        raise socket.gaierror(socket.EAI_NONAME, "no such name")
+    return [record for address in addresses for record in socket.getaddrinfo(address, port, **options)]
+
+uvloop.Loop.getaddrinfo = getaddrinfo
+main()
+"""
+
+
+def test_a_backend_follows_a_names_addresses(start_engine, start_gateway, tmp_path):
+    first = start_engine()
+    second = start_engine(host="127.0.0.2", port=first.port)
+    pods = tmp_path / "pods"
+    pods.write_text("")
+    backend = {"type": "vllm-http", "url": f"http://pods.test:{first.port}", "discover": True}
+    config = one_model(backend, routing={"health_interval_seconds": 0.3})
+    gateway = start_gateway(config, ready=False, command=[sys.executable, "-c", WITH_FILE_DNS], env={"PODS": str(pods)})
+    gateway.wait_for_event("not_ready")
+
+    def serve_from(*engines):
+        pods.write_text(" ".join(engine.host for engine in engines))
+        expected = {(engine.url, "ready") for engine in engines}
+        wait_until(lambda: {(replica["url"], replica["state"]) for replica in gateway.replicas()} == expected)
+        first.requests.clear()
+        second.requests.clear()
+        for number in range(30):
+            gateway.chat(f"Chat {number}")
+        return [bool(engine.requests) for engine in (first, second)]
+
+    assert serve_from(first, second) == [True, True]
+    assert serve_from(second) == [False, True]
+
+
+def test_sigterm_turns_readiness_off_and_lets_streams_finish(start_engine, start_gateway):
+    engine = counting(start_engine(), delay=0.02)
+    gateway = start_gateway(one_model(engine.backend()))
+    stream = gateway.chat(stream=True)
+    engine.frozen = True
+    gateway.process.terminate()
+    wait_until(lambda: gateway.http.get("/readyz").status_code == 503)
+    assert error_of(gateway.post(), 503)["code"] == "shutting_down"
+    engine.frozen = False
+    assert text_of(stream) == TEXT
+    assert gateway.process.wait(30) == 0
+
+
+def test_a_stream_that_outlasts_the_drain_ends_in_an_error_event(start_engine, start_gateway):
+    engine = start_engine()
+    engine.say(" la", ends=False, delay=0.05)
+    gateway = start_gateway(one_model(engine.backend()) | {"server": {"drain_seconds": 0.3}})
+    connection = open_request(gateway, stream=True)
+    connection.recv(1)
+    gateway.process.terminate()
+    events = read_all(connection)
+    assert '"code":"shutting_down"' in events and "[DONE]" not in events
+    assert gateway.process.wait(30) == 0
+
+
+@pytest.mark.full
+def test_workers_share_metrics_and_limits_and_one_that_dies_is_replaced(start_engine, start_gateway):
+    config = one_model(start_engine().backend(max_concurrency=6)) | {"server": {"workers": 3}}
+    config["keys"] = [{"name": "a", "key": "sk-a", "requests_per_minute": 3}, {"name": "b", "key": "sk-b"}]
+    gateway = start_gateway(config)
+    gateway.wait_for_event("ready", 120, count=3)
+    workers = [
+        child for child in psutil.Process(gateway.process.pid).children() if "spawn_main" in str(child.cmdline())
+    ]
+
+    def chat(key):
+        body, headers = {"model": "chat", "messages": user("Hi")}, {"authorization": f"Bearer {key}"}
+        return httpx.post(f"{gateway.url}/v1/chat/completions", json=body, headers=headers).status_code
+
+    def only_on(worker, action):
+        others = [other for other in workers if other != worker]
+        for other in others:
+            other.suspend()
+        try:
+            return action()
+        finally:
+            for other in others:
+                other.resume()
+
+    assert [only_on(worker, lambda: chat("sk-a")) for worker in workers * 2] == [200] * 3 + [429] * 3
+    assert [chat("sk-b") for _ in range(27)] == [200] * 27
+    gateway.wait_for_event("request", count=33)
+    for worker in workers:
+        page = only_on(worker, lambda: httpx.get(f"{gateway.url}/metrics").text)
+        assert 'gateway_requests_total{backend="vllm-http",model="chat",status="200"} 30.0' in page
+    assert gateway.metric("gateway_capacity_requests") == 6
+
+    gateway.process.send_signal(signal.SIGHUP)
+    gateway.wait_for_event("reloaded", count=3)
+    os.kill(workers[0].pid, signal.SIGKILL)
+    gateway.wait_for_event("ready", 120, count=4)
+    assert gateway.metric("gateway_capacity_requests") == 6
+    assert gateway.metric("gateway_requests_total", status="200") == 30
+    gateway.process.terminate()
+    assert gateway.process.wait(30) == 0 and not any(worker.is_running() for worker in workers)

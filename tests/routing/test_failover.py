@@ -1,0 +1,158 @@
+import openai
+import pytest
+
+from tests.support.counting import TEXT, counting
+from tests.support.process import Gateway, one_model, stream_events, wait_until
+from tests.support.replies import error_of
+from tests.support.scripted import Script, ScriptedEngine
+from tests.support.tgi_server import TgiServer
+
+ROUTING = {"token_timeout_seconds": 1.5, "health_interval_seconds": 0.3}
+
+
+@pytest.fixture(scope="module")
+def _fleet(tmp_path_factory):
+    with ScriptedEngine() as first, ScriptedEngine(context=16_384) as second:
+        pair = [first.backend(name="first"), second.backend(name="second", tier=1)]
+        mixed = [pair[0], pair[1] | {"quantization": "awq"}]
+        model = one_model(*pair, routing=ROUTING)["models"][0]
+        lenient = ROUTING | {"resume_across_quantizations": True}
+        models = [model, model | {"name": "mixed", "backends": mixed}]
+        models.append(model | {"name": "lenient", "backends": mixed, "routing": lenient})
+        with Gateway(tmp_path_factory.mktemp("fleet"), {"models": models}) as gateway:
+            yield gateway, first, second
+
+
+@pytest.fixture
+def fleet(_fleet):
+    """A gateway, the engine that it prefers, and the one behind that."""
+    gateway, *engines = _fleet
+    for engine in engines:
+        counting(engine)
+    for model in ("chat", "mixed", "lenient"):
+        wait_until(lambda model=model: gateway.post(model=model).headers.get("x-gateway-backend") == "first")
+    gateway.wait_for_states(*["ready"] * 6)
+    for engine in engines:
+        engine.requests.clear()
+    return _fleet
+
+
+def die_for_good(engine, ids, after):
+    scripts = iter([Script(ids, fault="die", fault_after=after)])
+    engine.script = lambda _: next(scripts, Script(status=500))
+
+
+def streamed(gateway, **parameters):
+    *chunks, totals = gateway.chat(stream=True, stream_options={"include_usage": True}, **parameters)
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks), chunks[-1].choices[0], totals.usage
+
+
+@pytest.mark.parametrize(("fault", "after"), [("die", 5), ("close", 28), ("error", 30), ("hang", 1)])
+def test_a_stream_resumes_with_nothing_lost_or_repeated(fleet, fault, after):
+    gateway, first, second = fleet
+    _, _, usage = streamed(gateway)
+    resumes = gateway.metric("gateway_failovers_total", kind="resume")
+    counting(first, fault=fault, fault_after=after)
+    text, last, resumed_usage = streamed(gateway, max_tokens=100)
+    assert (text, last.finish_reason, resumed_usage) == (TEXT, "stop", usage)
+    assert second.requests[-1]["max_tokens"] == 100 - after
+    assert gateway.metric("gateway_failovers_total", kind="resume") == resumes + 1
+
+
+def test_a_resumed_stream_keeps_its_limit(fleet):
+    gateway, first, _ = fleet
+    counting(first, fault="die", fault_after=4)
+    text, last, usage = streamed(gateway, max_tokens=6)
+    assert (text, last.truncation["limit"], usage.completion_tokens) == (" 0 1 2", 6, 6)
+
+
+@pytest.mark.parametrize(
+    "faults", [{"status": 500}, {"status": 429}, {"fault": "close"}, {"fault": "die", "fault_after": 3}]
+)
+def test_before_the_first_byte_another_replica_starts_again(fleet, faults):
+    gateway, first, _ = fleet
+    counting(first, **faults)
+    response = gateway.post()
+    assert response.json()["choices"][0]["message"]["content"] == TEXT
+    assert response.headers["x-gateway-backend"] == "second"
+
+
+def test_the_sdk_does_not_multiply_a_spent_retry_budget(fleet):
+    gateway, first, second = fleet
+    first.script = second.script = Script(status=500)
+    with pytest.raises(openai.InternalServerError):
+        gateway.client.with_options(max_retries=2).chat.completions.create(
+            model="chat", messages=[{"role": "user", "content": "Hi"}], stream=True
+        )
+    assert len(first.requests) + len(second.requests) == 3
+
+
+@pytest.mark.parametrize(
+    ("body", "why"), [({"response_format": {"type": "json_object"}}, "grammar"), ({"model": "mixed"}, "quantization")]
+)
+def test_where_resuming_would_be_wrong_the_stream_ends_in_an_error(fleet, body, why):
+    gateway, first, second = fleet
+    die_for_good(first, first.encode(TEXT), after=4)
+    *chunks, last = stream_events(gateway.post(stream=True, **body))
+    assert why in last["error"]["message"] and not second.requests
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * 5
+    wait_until(lambda: gateway.events("request")[-1]["status"] in (502, 503))
+
+
+def test_another_quantization_may_be_allowed_to_resume(fleet):
+    gateway, first, _ = fleet
+    counting(first, fault="die", fault_after=4)
+    assert streamed(gateway, model="lenient")[0] == TEXT
+
+
+def test_a_text_backend_resumes_only_text_that_gives_the_same_ids(start_engine, start_gateway, cleanup):
+    engine, tgi = start_engine(), cleanup.enter_context(TgiServer())
+    gateway = start_gateway(one_model(engine.backend(), tgi.backend(tier=1)))
+    gateway.wait_for_states("ready", "ready")
+    tgi.say(" three")
+    engine.say("one two three", fault="die", fault_after=2)
+    assert streamed(gateway)[0] == "one two three"
+
+    engine.say("Hello")
+    wait_until(lambda: gateway.post().headers["x-gateway-backend"] == "vllm-http")
+    die_for_good(engine, [id_ for letter in "one" for id_ in engine.encode(letter)], after=3)
+    assert "no text gives these tokens" in stream_events(gateway.post(stream=True))[-1]["error"]["message"]
+
+
+def test_one_bad_request_never_ejects_a_replica(fleet):
+    gateway, first, second = fleet
+    ejections = len(gateway.events("replica_down"))
+    for status, ours in ((400, 400), (500, 502)):
+        first.script = second.script = Script(status=status)
+        for _ in range(3):
+            error_of(gateway.post(), ours)
+    counting(first)
+    wait_until(lambda: gateway.post().headers["x-gateway-backend"] == "first")
+    assert len(gateway.events("replica_down")) == ejections
+
+
+def test_only_replicas_whose_context_fits_are_considered(fleet):
+    gateway, *_ = fleet
+    assert gateway.post(messages=[{"role": "user", "content": "word " * 9000}]).headers["x-gateway-backend"] == "second"
+
+
+def test_a_dead_replica_is_ejected_and_comes_back(fleet):
+    gateway, first, _ = fleet
+    first.stop()
+    gateway.wait_for_states(*["down", "ready"] * 3)
+    assert gateway.metric("gateway_replicas", model="chat", state="down") == 1
+    assert gateway.post().headers["x-gateway-backend"] == "second"
+    first.start()
+    gateway.wait_for_states(*["ready"] * 6)
+
+
+def test_a_hung_engine_is_ejected_although_its_health_route_answers(start_engine, start_gateway):
+    engine = start_engine()
+    gateway = start_gateway(one_model(engine.backend(), routing=ROUTING | {"first_token_timeout_seconds": 1}))
+    engine.frozen = True
+    assert gateway.post().status_code in (503, 504)
+    gateway.wait_for_states("down")
+    assert gateway.http.get("/readyz").status_code == 503 and gateway.http.get("/healthz").status_code == 200
+    assert error_of(gateway.post(), 503)["code"] == "no_replica_available"
+    engine.frozen = False
+    gateway.wait_for_states("ready")
