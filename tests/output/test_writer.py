@@ -1,6 +1,7 @@
 """However a reply is split into tokens and deltas, and wherever it is cut, it reads the same."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -68,7 +69,7 @@ def written(prompter, form, groups, is_cut):
 
 def pieces_of(sequence, cuts):
     edges = [0, *sorted({cut % len(sequence) for cut in cuts} - {0}), len(sequence)]
-    return [sequence[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    return [sequence[start:end] for start, end in pairwise(edges)]
 
 
 @settings(max_examples=1500)
