@@ -50,7 +50,7 @@ def test_the_image_serves_a_chat_as_its_own_user_and_drains(container, start_eng
     arguments = ["--config", "/etc/gateway/gateway.yaml"]
     with Gateway(tmp_path / "logs", command=[*run, *image["Entrypoint"]], arguments=arguments) as gateway:
         children = psutil.Process(gateway.process.pid).children(recursive=True)
-        server = next(child for child in children if "/opt/gateway/bin/gateway" in child.cmdline())
+        server = next(child for child in children if child.cmdline()[0].startswith("/opt/gateway/bin/python"))
         assert server.uids().effective == server.gids().effective == 10001
 
         question = user("What is the capital of France?")
