@@ -14,6 +14,8 @@ from bench.workloads import SHORT, short_chat
 
 _SAMPLES = 10
 _OPENED_AT_ONCE = 50
+# Slow enough that the first stream is still running when the last has begun.
+_SLOW = Behaviour(reply_tokens=20, token_seconds=5)
 
 
 async def ready(starts: int) -> Report:
@@ -31,8 +33,6 @@ async def ready(starts: int) -> Report:
 
 async def open_streams(count: int) -> Report:
     prose = Prose("streams")
-    # Slow enough that the first stream is still running when the last has begun.
-    slow = Behaviour(reply_tokens=16, token_seconds=max(0.25, count / 2000))
     async with (
         mock_upstream() as upstream,
         serving(gateway(remote(upstream.urls, max_concurrency=count))) as server,
@@ -40,21 +40,20 @@ async def open_streams(count: int) -> Report:
     ):
         await asyncio.sleep(1)
         idle = server.megabytes()
-        await upstream.behave(slow)
-        replies = [Reply(server, short_chat(prose, slow.reply_tokens, stream=True)) for _ in range(count)]
-        fetches = []
+        await upstream.behave(_SLOW)
+        replies = [Reply(server, short_chat(prose, _SLOW.reply_tokens, stream=True)) for _ in range(count)]
+        fetches: list[asyncio.Task[Reply]] = []
         for start in range(0, count, _OPENED_AT_ONCE):
             group = replies[start : start + _OPENED_AT_ONCE]
             fetches += [asyncio.create_task(reply.fetch(session)) for reply in group]
             while not all(reply.reads for reply in group):
-                if (await asyncio.wait(fetches, timeout=0.02))[0]:
-                    for reply in await asyncio.gather(*fetches):
-                        reply.check()
+                await asyncio.sleep(0.02)
+                if ended := next((fetch for fetch in fetches if fetch.done()), None):
+                    ended.result().check()
                     raise BenchError("a stream ended before the last had begun: the machine is too busy")
-        peak = 0.0
-        while not any(fetch.done() for fetch in fetches):
-            peak = max(peak, server.megabytes())
-            await asyncio.sleep(0.2)
+        await asyncio.sleep(1)
+        peak = server.megabytes()
+        await upstream.behave(SHORT)  # lets them finish
         for reply in await asyncio.gather(*fetches):
             reply.check()
     each = 1000 * (peak - idle) / count

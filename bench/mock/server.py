@@ -26,7 +26,7 @@ _encode_turn = lru_cache(50_000)(encode)
 
 class Behaviour(Struct, frozen=True, kw_only=True):
     reply_tokens: int = 32
-    token_seconds: float = 0
+    token_seconds: float = 0  # a change reaches the streams that are running
     cache_tokens: int = 0  # of each replica's prefix cache; 0: none is simulated
     prefill_seconds: float = 0  # for each prompt token that is not cached
 
@@ -97,7 +97,7 @@ class Replicas:
         if word and not request.messages and len(request.prompt) < _TAIL_BYTES // 4:
             answer = Answer(request.model, encode(word), [word], _estimated_tokens(request), request.prompt)
             return await (
-                _stream(send, answer, request, started, 0) if request.stream else _respond(send, answer.whole())
+                self._stream(send, answer, request, started) if request.stream else _respond(send, answer.whole())
             )
 
         ids, pieces = reply_to(message, behaviour.reply_tokens)
@@ -116,9 +116,20 @@ class Replicas:
 
         answer = Answer(request.model, ids, pieces, prompt_tokens, None if request.messages else request.prompt)
         if request.stream:
-            return await _stream(send, answer, request, started + prefill, behaviour.token_seconds)
+            return await self._stream(send, answer, request, started + prefill)
         await _sleep_until(started + duration)
         return await _respond(send, answer.whole())
+
+    async def _stream(self, send: Send, answer: Answer, request: _Request, first_token: float) -> None:
+        headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for at, events in enumerate(answer.steps(bool((request.stream_options or {}).get("include_usage")))):
+            await _sleep_until(first_token + at * self._behaviour.token_seconds)
+            for event in events:
+                data = b"data: %b\n\n" % msgspec.json.encode(event)
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n", "more_body": True})
+        await send({"type": "http.response.body"})
 
 
 def _last_message(request: _Request) -> str:
@@ -127,7 +138,7 @@ def _last_message(request: _Request) -> str:
         return request.messages[-1].content
     tail = bytes(request.prompt)[-_TAIL_BYTES:].strip(b"[]").split(b",")[1:]
     text: str = tokenizer().decode([int(id_) for id_ in tail], skip_special_tokens=False)
-    return text.rsplit(END_OF_TURN, 1)[0]
+    return text.rsplit(END_OF_TURN, 1)[0].rpartition("<|im_start|>user\n")[2]
 
 
 def _estimated_tokens(request: _Request) -> int:
@@ -158,18 +169,6 @@ async def _respond(send: Send, content: object, status: int = 200) -> None:
     headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
-
-
-async def _stream(send: Send, answer: Answer, request: _Request, first_token: float, gap: float) -> None:
-    headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    for at, events in enumerate(answer.steps(bool((request.stream_options or {}).get("include_usage")))):
-        await _sleep_until(first_token + at * gap)
-        for event in events:
-            data = b"data: %b\n\n" % msgspec.json.encode(event)
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-    await send({"type": "http.response.body", "body": b"data: [DONE]\n\n", "more_body": True})
-    await send({"type": "http.response.body"})
 
 
 if __name__ == "__main__":
