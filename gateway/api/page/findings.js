@@ -3,7 +3,7 @@
 import { differenceTable } from "./difference.js";
 import { h } from "./dom.js";
 import { visible } from "./visible.js";
-import { count } from "./words.js";
+import { count, withCode } from "./words.js";
 
 const WORST_FIRST = ["failed", "warning", "accepted", "not checked", "passed"];
 const TONES = {
@@ -19,9 +19,11 @@ const TONES = {
 export const badge = (status) => h(`span.badge.${TONES[status] ?? "quiet"}`, status);
 
 export function tally(findings) {
-  const counts = WORST_FIRST.map((status) => [findings.filter((each) => each.status === status).length, status]);
-  const words = counts.filter(([n]) => n).map(([n, status]) => (status === "warning" ? count(n, status) : `${n} ${status}`));
-  return words.join(", ") || "none yet";
+  const words = WORST_FIRST.map((status) => {
+    const amount = findings.filter((finding) => finding.status === status).length;
+    return amount && (status === "warning" ? count(amount, status) : `${amount} ${status}`);
+  });
+  return words.filter(Boolean).join(", ") || "none yet";
 }
 
 /** `sides` names the two sequences of a difference. */
@@ -32,11 +34,14 @@ export function findingList(findings, sides) {
 }
 
 function findingItem({ check, status, summary, cause, fix, input, difference }, sides) {
-  const probe = input && h("div.probe", { tabindex: 0, role: "group", "aria-label": "Input" }, visible(input));
-  const terms = Object.entries({ Cause: cause, Fix: fix, Input: probe }).filter(([, value]) => value);
-  const details = [
-    terms.length > 0 && h("dl", terms.map(([term, value]) => [h("dt", term), h("dd", value)])),
-    difference && differenceTable(difference, sides),
-  ].filter(Boolean);
-  return h("li", badge(status), h("code", check), h("p", summary), details.length > 0 && h("div.evidence", details));
+  const term = (name, value, draw) => (value ? [h("dt", name), h("dd", draw(value))] : []);
+  const terms = [...term("Cause", cause, withCode), ...term("Fix", fix, withCode), ...term("Input", input, probe)];
+  const details = [terms.length > 0 && h("dl", terms), difference && differenceTable(difference, sides)];
+  const evidence = details.some(Boolean) && h("div.evidence", details);
+  return h("li", badge(status), h("code", check), h("p", withCode(summary)), evidence);
+}
+
+function probe(text) {
+  const lines = text.split(/(?<=\n)/).map((line) => h("div", visible(line)));
+  return h("div.probe", { tabindex: 0, role: "group", "aria-label": "Input" }, lines);
 }

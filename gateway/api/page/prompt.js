@@ -48,7 +48,7 @@ export class PromptPanel {
 
 function showCounts(prompt, limit, usage) {
   const used = usage?.prompt_tokens ?? prompt.count;
-  const mismatch = `The backend got ${count(used, "token")}, so not exactly these. The notice under the reply says why.`;
+  const mismatch = `The backend got ${count(used, "token")}, so not exactly these. The reply's notice says why.`;
   fill(context, contextBar(prompt.max_model_len, used, usage?.completion_tokens, limit));
   fill(notes, prompt.notices.map(notice), used !== prompt.count && h("p.callout.notice.warn", mismatch));
 }

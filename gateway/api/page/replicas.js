@@ -2,7 +2,7 @@
 
 import { h, setShare, setText } from "./dom.js";
 import { badge, findingList, tally } from "./findings.js";
-import { number } from "./words.js";
+import { number, withCode } from "./words.js";
 
 const hasFailure = (findings) => findings.some((finding) => finding.status === "failed");
 
@@ -24,7 +24,7 @@ export function showLoad(section, model) {
 
 function filesRow({ name, findings }) {
   const verdict = hasFailure(findings) ? "failed" : findings.length ? "passed" : "not checked";
-  const cells = [h("span.name", h("strong", "Files"), " ", h("span.about", "tokenizer and chat template")), badge(verdict)];
+  const cells = [title("Files", "tokenizer and chat template"), badge(verdict)];
   return row([name], hasFailure(findings), cells, findings, findingList(findings, ["Expected", "Actual"]));
 }
 
@@ -32,15 +32,19 @@ function replicaRow(model, replica) {
   const { name, type, url, quantization, state, problem, findings, context_length: context } = replica;
   const about = [type, quantization, url ?? "in process"].filter(Boolean).join(" · ");
   const cells = [
-    h("span.name", h("strong", name), " ", h("span.about", about)),
+    title(name, about),
     badge(state),
     fact("span.fact", "Tier", replica.tier),
     fact("span.fact.load", "Load", "", h("span.bar", h("span"))),
     fact("span.fact", "Context", context ? number(context) : "–"),
   ];
-  const report = [problem && h("p.callout.bad", problem), findingList(findings, ["Gateway", "Backend"])];
+  const repeatsFinding = state === "quarantined" && hasFailure(findings);
+  const callout = problem && !repeatsFinding && h("p.callout.bad", h("span", withCode(problem)));
+  const report = [callout, findingList(findings, ["Gateway", "Backend"])];
   return row([model.name, name, url], state === "quarantined" || state === "down", cells, findings, report);
 }
+
+const title = (name, about) => h("span.name", h("strong", name), " ", h("span.about", about));
 
 const fact = (selector, label, value, more) => h(selector, h("span.label", label), " ", h("span.value", value), more);
 

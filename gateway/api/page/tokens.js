@@ -5,14 +5,14 @@ import { findLookalikes } from "./lookalikes.js";
 import { visible } from "./visible.js";
 import { count, number } from "./words.js";
 
-const PAGE = 1000;
+const PAGE = 500;
 const TINTS = 5;
 const [scroller, tools, legend, pager] = ["tokens", "token-tools", "legend", "pager"].map(byId);
 
 export class TokenList {
   #prompt;
   #kinds; // for each position: "control", "lookalike" or "plain"
-  #page = 0;
+  #first = 0; // the position at which the page begins
   #found = -1; // the position to which the legend last led
   #range = h("span", { role: "status" });
 
@@ -20,9 +20,9 @@ export class TokenList {
     fill(
       pager,
       button("«", () => this.#turnTo(0), { "aria-label": "First page" }),
-      button("‹", () => this.#turnTo(this.#page - 1), { "aria-label": "Previous page" }),
+      button("‹", () => this.#turnTo(this.#first - PAGE), { "aria-label": "Previous page" }),
       this.#range,
-      button("›", () => this.#turnTo(this.#page + 1), { "aria-label": "Next page" }),
+      button("›", () => this.#turnTo(this.#first + PAGE), { "aria-label": "Next page" }),
       button("»", () => this.#turnTo(Infinity), { "aria-label": "Last page" }),
     );
     this.clear();
@@ -30,7 +30,7 @@ export class TokenList {
 
   clear() {
     tools.hidden = true;
-    fill(scroller, h("p.empty", "The prompt appears here, as the chat template renders it and the tokenizer splits it."));
+    fill(scroller, h("p.empty", "The rendered prompt appears here, token by token."));
   }
 
   show(prompt) {
@@ -41,10 +41,11 @@ export class TokenList {
     for (const [first, last] of lookalikes) kinds.fill("lookalike", first, last + 1);
     [this.#prompt, this.#kinds, this.#found] = [prompt, kinds, -1];
 
+    const starts = lookalikes.map(([first]) => first);
     fill(
       legend,
       this.#finder("control", count(controls.length, "control token"), controls),
-      this.#finder("lookalike", `${count(lookalikes.length, "look-alike")}, sent as text`, lookalikes.map(([at]) => at)),
+      this.#finder("lookalike", `${count(starts.length, "look-alike")}, sent as text`, starts),
     );
     tools.hidden = false;
     pager.hidden = prompt.count <= PAGE;
@@ -56,18 +57,17 @@ export class TokenList {
     if (!positions.length) return null;
     const goToNext = () => {
       this.#found = positions.find((at) => at > this.#found) ?? positions[0];
-      this.#turnTo(Math.floor(this.#found / PAGE));
-      const token = scroller.querySelectorAll(".token")[this.#found % PAGE];
+      this.#turnTo(this.#found - PAGE / 2);
+      const token = scroller.querySelectorAll(".token")[this.#found - this.#first];
       token.ariaCurrent = "true";
-      token.scrollIntoView({ block: "nearest" });
+      token.scrollIntoView({ block: "center" });
     };
     return button([h(`i.${kind}`), label], goToNext, { title: "Go to the next one" });
   }
 
-  #turnTo(page) {
+  #turnTo(position) {
     const total = this.#prompt.count;
-    this.#page = Math.max(0, Math.min(page, Math.ceil(total / PAGE) - 1));
-    const first = this.#page * PAGE;
+    const first = (this.#first = Math.max(0, Math.min(position, total - PAGE)));
     const tokens = Array.from({ length: Math.min(PAGE, total - first) }, (_, offset) => this.#token(first + offset));
     fill(scroller, h("div", { role: "list" }, tokens));
     fill(this.#range, `${number(first + 1)}–${number(first + tokens.length)} of ${number(total)}`);

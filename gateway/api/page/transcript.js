@@ -4,7 +4,7 @@ import { button, byId, fill, h } from "./dom.js";
 import { Reply } from "./reply.js";
 import { count } from "./words.js";
 
-const FOLDED_CHARACTERS = 1500;
+const FOLDED_CHARACTERS = 800;
 const NEAR_END_PIXELS = 40;
 
 export class Transcript {
@@ -21,9 +21,11 @@ export class Transcript {
       if (isAtEnd || scroller.scrollTop < lastTop) this.#followsEnd = isAtEnd;
       lastTop = scroller.scrollTop;
     });
-    new ResizeObserver(() => {
+    const observer = new ResizeObserver(() => {
       if (this.#followsEnd) scroller.scrollTop = scroller.scrollHeight;
-    }).observe(this.#turns);
+    });
+    observer.observe(this.#turns);
+    observer.observe(scroller);
   }
 
   get messages() {

@@ -27,9 +27,12 @@ const NOTICES = {
   content_dropped: "The chat template leaves out a part of a message.",
 };
 
+/** The gateway's messages put names in backticks. */
+export const withCode = (text) => text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", part) : part));
+
 export const notice = (code) => h("p.callout.notice.warn", h("span", h("code", code), " ", NOTICES[code]));
 
 export function problem({ code, message, retryAfter }) {
   const wait = retryAfter && ` Try again in ${retryAfter} s.`;
-  return h("p.callout.bad", h("span", code && [h("code", code), " "], message, wait));
+  return h("p.callout.bad", h("span", code && [h("code", code), " "], withCode(message), wait));
 }
