@@ -38,7 +38,7 @@ def print_report(console: Console, verdict: Verdict) -> None:
                     console.print(_heading(place, finding))
                     console.print(Padding(_particulars(finding), (0, 0, 0, 2), expand=False))
         console.print("" if model.pins_written is None else f"\nWrote {model.pins_written} new pins.\n")
-    counts = Counter(finding.status for model in verdict.models for finding in model.all_findings())
+    counts: Counter[str] = Counter(finding.status for model in verdict.models for finding in model.all_findings())
     tally = ", ".join(f"{status}: {counts[status]}" for status in _STYLES if counts[status])
     console.print(Text.assemble((verdict.status.capitalize(), _STYLES[verdict.status]), f" ({tally})" * bool(tally)))
 

@@ -5,7 +5,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gateway.routing.replica import State
 from gateway.verify.report import Finding, failures
 
 Outcome = Literal["passed", "failed", "could not run"]
@@ -15,7 +14,7 @@ class ReplicaVerdict(Struct, frozen=True):
     name: str
     type: str
     url: str | None
-    state: State | Literal["not checked"]
+    state: Literal["starting", "ready", "down", "quarantined", "not checked"]
     problem: str | None
     findings: list[Finding] = []
 

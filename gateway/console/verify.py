@@ -1,27 +1,21 @@
-"""`gateway verify`: checks each model's files, then its replicas through the code that admits them to serve."""
+"""`gateway verify`: checks each model's files, then its live replicas."""
 
-import asyncio
-import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import msgspec
-import structlog
 from msgspec.structs import replace
 
-from gateway.backends import require_installed
-from gateway.config.schema import BackendConfig, ModelConfig
+from gateway.config.schema import ModelConfig
 from gateway.console.report import print_report
 from gateway.console.terminal import new_console, visible
 from gateway.console.verdict import ModelVerdict, ReplicaVerdict, Verdict
 from gateway.errors import SetupError
 from gateway.prompt.prompter import Prompter
-from gateway.routing.group import ReplicaGroup
-from gateway.telemetry.metrics import Metrics
 from gateway.verify.files import verify_files
+from gateway.verify.pins import is_unwritten
 from gateway.verify.pins import write_pins as write_pins_file
 from gateway.verify.report import failures
 
@@ -31,8 +25,6 @@ _EXIT_CODES = {"passed": 0, "failed": 1, "could not run": 2}
 def run_verify(models: Sequence[ModelConfig], *, as_json: bool, write_pins: bool) -> int:
     if write_pins and not any(model.pins for model in models):
         raise SetupError("--write-pins needs a file to write: set the model's `pins`, or give --pins FILE")
-    # The report says all that the supervisors would log.
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
     with _stdout_to_stderr():
         verdict = Verdict.of([_verify_or_explain(model, write_pins) for model in models])
     if as_json:
@@ -53,13 +45,15 @@ def _verify_or_explain(model: ModelConfig, write_pins: bool) -> ModelVerdict:
 def _verify(model: ModelConfig, write_pins: bool) -> ModelVerdict:
     prompter = Prompter(model, serving=bool(model.backends))
     pins_to_write = model.pins if write_pins else None
-    first_pins = pins_to_write is not None and not Path(pins_to_write).exists()
+    first_pins = pins_to_write is not None and is_unwritten(pins_to_write)
     findings = verify_files(prompter, replace(model, pins=None) if first_pins else model)
-    if failures(findings):
+    if failures(findings) or not model.backends:
         reason = "the files must pass first"
         replicas = [ReplicaVerdict(n, b.type, b.url, "not checked", reason) for n, b in model.named_backends()]
     else:
-        replicas = asyncio.run(_verify_replicas(model, prompter))
+        from gateway.console.replicas import verify_replicas  # a check of files alone spares its imports
+
+        replicas = verify_replicas(model, prompter)
     verdict = ModelVerdict(model.name, model.model, None, findings, replicas)
     if pins_to_write is None:
         return verdict
@@ -68,28 +62,6 @@ def _verify(model: ModelConfig, write_pins: bool) -> ModelVerdict:
         return verdict
     written = write_pins_file(prompter, pins_to_write)
     return replace(verdict, findings=verify_files(prompter, model), pins_written=written)
-
-
-async def _verify_replicas(model: ModelConfig, prompter: Prompter) -> list[ReplicaVerdict]:
-    metrics = Metrics()
-
-    async def verify(name: str, backend: BackendConfig) -> list[ReplicaVerdict]:
-        try:
-            require_installed(backend.type)
-        except SetupError as error:
-            return [ReplicaVerdict(name, backend.type, backend.url, "down", str(error))]
-        group = ReplicaGroup(name, backend, model, prompter, metrics.of(model.name, name), 1, lambda: None)
-        try:
-            await group.first_verdicts()
-            found = [
-                ReplicaVerdict(name, backend.type, r.config.url, r.state, r.problem, r.findings) for r in group.replicas
-            ]
-        finally:
-            await group.close()
-        return found or [ReplicaVerdict(name, backend.type, backend.url, "down", "its name has no address")]
-
-    groups = await asyncio.gather(*(verify(name, backend) for name, backend in model.named_backends()))
-    return [replica for group in groups for replica in group]
 
 
 @contextmanager

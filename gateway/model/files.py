@@ -1,6 +1,7 @@
 """Finds and reads the small files of a model, from a folder or the Hub."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -167,10 +168,14 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, shape: type[T]) -> T:
+    data = read_text(path).encode()
     try:
-        return msgspec.json.decode(read_text(path), type=shape)
+        return msgspec.json.decode(data, type=shape, strict=False)
     except (msgspec.MsgspecError, RecursionError) as error:
-        raise SetupError(f"{path}: {error}") from None
+        offset = re.search(r"\(byte (\d+)\)", str(error))
+        line = 1 + data.count(b"\n", 0, int(offset[1])) if offset else None
+        problem = error if data.strip() else "the file is empty"
+        raise SetupError(f"{path}, line {line}: {problem}" if line else f"{path}: {problem}") from None
 
 
 def read_optional_json(path: Path) -> Json:

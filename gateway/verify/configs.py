@@ -152,8 +152,8 @@ def check_legacy(prompter: Prompter) -> Finding:
                 "tokenizer.json and the `legacy` setting disagree on the word after a marker",
                 text,
                 Difference.between(vocabulary, ours, theirs),
-                f"With legacy={config.get('legacy')}, transformers gives the second form. The gateway follows "
-                "tokenizer.json.",
+                f"With `legacy` {'on' if config.get('legacy') else 'off or unset'}, transformers gives the second "
+                "form. The gateway follows tokenizer.json.",
                 "Pin the publisher's ids for this text to settle which is right.",
             )
     return Finding("legacy", "passed", "tokenizer.json and the `legacy` setting agree")

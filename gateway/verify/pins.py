@@ -1,5 +1,6 @@
 """Pinned ids: what a text must encode to, from the publisher or from a day when all was well."""
 
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 from gateway.errors import SetupError
 from gateway.model.files import read_json
+from gateway.model.vocabulary import Vocabulary
 from gateway.prompt import probes
 from gateway.prompt.prompter import Prompter
 from gateway.verify.chat import chat_probe
@@ -22,7 +24,14 @@ class Pin(Struct, frozen=True):
 def read_pins(path: str) -> list[Pin]:
     if not Path(path).exists():
         raise SetupError(f"{path}: no such pins file. `gateway verify --write-pins` makes it")
-    return read_json(Path(path), list[Pin])
+    try:
+        return read_json(Path(path), list[Pin])
+    except SetupError as error:
+        raise SetupError(f'{error}. Pins are plain JSON: [{{"text": "Hi", "ids": [1, 2]}}]') from None
+
+
+def is_unwritten(path: str) -> bool:
+    return not Path(path).exists() or Path(path).stat().st_size == 0
 
 
 def check_pins(prompter: Prompter, path: str | None) -> Finding:
@@ -34,22 +43,31 @@ def check_pins(prompter: Prompter, path: str | None) -> Finding:
         actual = vocabulary.encode(pin.text)
         if actual == pin.ids:
             continue
-        fix = "Restore the tokenizer or its `revision`. If the change is meant, delete the pin and write it again."
-        if pin.ids == vocabulary.automatic_prefix + actual:
-            cause, fix = "The pin has the automatic BOS.", "Remove the first id from the pin."
-        elif "".join(vocabulary.decode(pin.ids).split()) == "".join(pin.text.split()):
-            cause = "The vocabulary is the same, but it splits differently: `legacy`, or the pre-tokenizer."
-        else:
-            cause = "The pinned ids spell other text here, so this is another model's tokenizer."
+        cause, fix = _diagnosis(vocabulary, pin, actual)
         difference = Difference.between(vocabulary, pin.ids, actual)
         return Finding("pins", "failed", "a text no longer has its pinned ids", pin.text, difference, cause, fix)
     return Finding("pins", "passed", f"{len(pins)} texts have their pinned ids")
 
 
+def _diagnosis(vocabulary: Vocabulary, pin: Pin, actual: list[int]) -> tuple[str, str]:
+    if pin.ids == vocabulary.automatic_prefix + actual + vocabulary.automatic_suffix:
+        return "The pin has the BOS or EOS that the tokenizer adds by itself.", "Remove that id from the pin."
+    fix = "Restore the tokenizer or its `revision`. If the change is meant, delete the pin and write it again."
+    spelt = vocabulary.text_of(pin.ids)
+    if spelt.encode().translate(None, b" \n") == pin.text.encode().translate(None, b" \n"):
+        return "The vocabulary is the same, but it splits differently: `legacy`, or the pre-tokenizer.", fix
+    if SequenceMatcher(None, spelt[:200], pin.text[:200], autojunk=False).ratio() > 0.6:
+        cause = (
+            f"The pinned ids spell {spelt[:200]!a}. Either an editor changed the pin's text, or some ids have moved."
+        )
+        return cause, f"Check the pin against its source. {fix}"
+    return "The pinned ids spell other text here, so this is another model's tokenizer.", fix
+
+
 def write_pins(prompter: Prompter, path: str) -> int:
     """Adds the probes that the file lacks, and gives their number. What is there stays, notes included."""
     file = Path(path)
-    entries = read_json(file, list[dict[str, Any]]) if file.exists() and read_pins(path) else []
+    entries = [] if is_unwritten(path) or not read_pins(path) else read_json(file, list[dict[str, Any]])
     texts = [*probes.TEXTS]
     if prompter.template and (chat := prompter.template.attempt(chat_probe())):
         texts.append(chat)

@@ -25,6 +25,7 @@ PIPELINES = {"llama2": (), **dict.fromkeys(("smollm2", "qwen3", "phi3", "metaspa
         pytest.param((pipeline, template), marks=marks, id=f"{pipeline}-{template}")
         for pipeline, marks in PIPELINES.items()
         for template in TEMPLATES
+        if pipeline != "qwen3" or "Qwen" in template  # it takes seconds to load
     ],
 )
 def model(request, tmp_path_factory):

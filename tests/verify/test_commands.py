@@ -83,6 +83,16 @@ def test_a_failure_outranks_what_could_not_run_and_every_model_is_reported(tmp_p
     assert "$[0].ids" in mispinned["problem"]
 
 
+@pytest.mark.full
+def test_only_the_weights_show_another_models_tokenizer_on_an_engine_in_process(tmp_path):
+    wrong = model_folder(tmp_path, "openllama", None)
+    result = run_command("verify", "--model", SMOLLM2, "--tokenizer", wrong, "--backend", "transformers", "--json")
+    (model,) = json.loads(result.stdout)["models"]
+    findings = model["findings"] + model["replicas"][0]["findings"]
+    assert result.returncode == 1
+    assert [finding["check"] for finding in findings if finding["status"] == "failed"] == ["weights"]
+
+
 def test_write_pins_needs_a_file():
     result = run_command("verify", "--model", SMOLLM2, "--write-pins")
     assert result.returncode == 2

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from gateway.model.files import locate
 from gateway.prompt.conversation import Conversation
 from gateway.verify.files import verify_files
 from tests.support import needs
@@ -71,13 +72,8 @@ def chatml(llama):
 
 @pytest.fixture
 def t5(tmp_path):
-    return shutil.copytree(
-        load_prompter("google/flan-t5-small").files.tokenizer_folder, tmp_path / "t5", ignore=_weights
-    )
-
-
-def _weights(_, names):
-    return [name for name in names if name.endswith(".safetensors")]
+    weights = shutil.ignore_patterns("*.safetensors", "*.bin")
+    return shutil.copytree(locate("google/flan-t5-small", None), tmp_path / "t5", ignore=weights)
 
 
 def with_template(folder, source):

@@ -176,6 +176,7 @@ def verify_on_hub(folder, tmp_path):
         hub.shutdown()
 
 
+@pytest.mark.full
 def test_a_gated_model_asks_for_a_token_and_loads_with_one(verify_on_hub):
     refused = verify_on_hub("team/gated")
     assert refused.returncode == 2
@@ -183,6 +184,7 @@ def test_a_gated_model_asks_for_a_token_and_loads_with_one(verify_on_hub):
     assert verify_on_hub("team/gated", {"HF_TOKEN": "accepted"}).returncode == 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("model", "settings", "words"),
     [
