@@ -1,0 +1,280 @@
+"""What every backend does, on the real engine, seen through a gateway process and the OpenAI SDK."""
+
+import json
+import math
+import os
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from http.client import HTTPConnection
+
+import jsonschema
+import openai
+import pytest
+
+from tests.support import engines
+from tests.support.engines import FRANCE, PARIS, endless, text_of
+from tests.support.needs import SMOLLM2
+from tests.support.process import Gateway, one_model, wait_until
+from tests.support.scripted import load_tokenizer
+from tests.support.tgi_server import TgiServer
+
+CONTEXT = 512
+PENALTIES = {"frequency_penalty", "presence_penalty"}
+REFUSED = {
+    "transformers": set(),
+    "tgi": {"logit_bias", "min_p", "json_object", *PENALTIES},
+    "vllm": set(),
+    "vllm-http": set(),
+    "llamacpp": {"logprobs", "return_token_ids", *PENALTIES},
+    "ctranslate2": {"seed", "logit_bias", "logprobs", "min_p", "json_object", "json_schema", "tools", *PENALTIES},
+}
+PARAMETER_OF = {"json_object": "response_format", "json_schema": "response_format", "tools": "tool_choice"}
+FAST = ("transformers", "tgi")
+
+
+@dataclass
+class Served:
+    kind: str
+    gateway: Gateway
+    engine_pid: int
+
+    def chat(self, text=FRANCE, **parameters):
+        return self.gateway.chat(text, **{"temperature": 0} | parameters)
+
+    def text(self, text=FRANCE, **parameters):
+        return self.chat(text, **parameters).choices[0].message.content
+
+    def unless_refused(self, feature, text=FRANCE, **parameters):
+        """The reply; or None, once a backend without the feature has given a 400 that names it."""
+        if feature not in REFUSED[self.kind]:
+            return self.chat(text, **parameters)
+        with pytest.raises(openai.BadRequestError, match=self.kind) as refusal:
+            self.chat(text, **parameters)
+        assert refusal.value.param == PARAMETER_OF.get(feature, feature)
+        return None
+
+    def cpu_seconds(self):
+        processes = engines.process_tree(self.engine_pid)
+        return sum(sum(p.cpu_times()[:2]) for p in (processes[:1] if self.kind == "tgi" else processes))
+
+
+@pytest.fixture(scope="module", params=[pytest.param(k, marks=() if k in FAST else pytest.mark.full) for k in REFUSED])
+def served(request, tmp_path_factory):
+    kind, folder = request.param, tmp_path_factory.mktemp(request.param)
+    backend, options, pid = {"type": kind}, {"env": engines.ONE_THREAD}, None
+    with ExitStack() as stack:
+        if kind == "vllm":
+            backend, options = engines.vllm_worker(), engines.with_vllm()
+        elif kind == "tgi":
+            backend["url"], pid = engines.REAL_TGI or stack.enter_context(TgiServer(model=True)).url, os.getpid()
+        elif start := {"vllm-http": engines.vllm_server, "llamacpp": engines.llama_server}.get(kind):
+            server = stack.enter_context(start(folder)).wait()
+            backend, pid = server.backend(), server.process.pid
+        gateway = stack.enter_context(Gateway(folder, one_model(backend, context_length=CONTEXT), **options))
+        yield Served(kind, gateway, pid or gateway.process.pid)
+        assert gateway.metric("gateway_token_mismatches_total") == 0
+        assert not gateway.events("backend_failed")
+
+
+def token_id(piece):
+    (id_,) = load_tokenizer(SMOLLM2).encode(piece).ids
+    return id_
+
+
+def test_the_reference_question(served):
+    reply = served.chat(max_tokens=12)
+    assert reply.usage.prompt_tokens == 37
+    if served.kind == "tgi":  # in nf4 the answer goes on
+        assert reply.choices[0].message.content.startswith(PARIS)
+    else:
+        assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (PARIS, "stop")
+        assert reply.usage.completion_tokens == 8
+    assert served.gateway.metric("gateway_tokenizer_verified") == 1
+
+
+def test_a_cut_is_explained_and_counted(served):
+    before = served.gateway.metric("gateway_truncations_total", cause="request_limit")
+    reply = served.chat(max_tokens=3)
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason, reply.usage.completion_tokens) == (
+        "The capital of",
+        "length",
+        3,
+    )
+    assert choice.truncation == {"cause": "request_limit", "cut": "text", "limit": 3}
+    assert served.gateway.metric("gateway_truncations_total", cause="request_limit") == before + 1
+
+
+def test_with_no_limit_the_reply_fills_the_context(served):
+    reply = served.chat(**endless(words=369))
+    assert reply.usage.completion_tokens > 100  # the largest of the engines' own defaults
+    assert reply.usage.total_tokens == CONTEXT
+    assert reply.choices[0].truncation["cause"] == "context_window"
+
+
+def test_a_stream_equals_the_unstreamed_reply(served):
+    whole = served.chat(max_tokens=9)
+    *chunks, last = served.chat(max_tokens=9, stream=True, stream_options={"include_usage": True})
+    assert text_of(chunks) == whole.choices[0].message.content
+    assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (37, whole.usage.completion_tokens)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_characters_of_several_tokens_arrive_whole(served, stream):
+    unit = "篇🦜"
+    tokens = len(load_tokenizer(SMOLLM2).encode(unit).ids)
+    assert tokens >= 5
+    request = endless()
+    request["messages"][-1]["content"] = unit * 6
+    reply = served.chat(**request, max_tokens=tokens, stream=stream)
+    assert (text_of(reply) if stream else reply.choices[0].message.content) == unit
+
+
+@pytest.mark.parametrize(("stop", "expected"), [("Fra", "The capital of "), ("al of", "The capit")])
+def test_a_stop_string_matches_inside_and_across_tokens(served, stop, expected):
+    (choice,) = served.chat(stop=stop, max_tokens=12).choices
+    assert (choice.message.content, choice.finish_reason) == (expected, "stop")
+
+
+def test_a_seed_reproduces_and_another_differs(served):
+    request = {"text": "Invent a word.", "temperature": 1.5, "max_tokens": 6}
+    if first := served.unless_refused("seed", **request, seed=1):
+        assert served.text(**request, seed=1) == first.choices[0].message.content != served.text(**request, seed=2)
+
+
+def test_temperature_one_samples(served):
+    request = {"model": "chat", "prompt": "A random word:", "temperature": 1, "max_tokens": 3, "n": 4}
+    assert len({choice.text for choice in served.gateway.client.completions.create(**request).choices}) > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("top_k", 1), ("top_p", 1e-9), ("min_p", 1.0), ("temperature", 1e-50)], ids=str
+)
+def test_the_narrowest_sampling_is_greedy(served, name, value):
+    if reply := served.unless_refused(name, max_tokens=3, extra_body={"temperature": 2, name: value}):
+        assert reply.choices[0].message.content == "The capital of"
+
+
+@pytest.mark.parametrize("extra", [{"top_k": 2**31 - 1}, {"seed": -1}, {"seed": 2**63 - 1}], ids=str)
+def test_values_at_the_edge_of_their_range_are_served(served, extra):
+    if reply := served.unless_refused(next(iter(extra)), temperature=1, max_tokens=1, extra_body=extra):
+        assert reply.usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("frequency_penalty", -2), ("presence_penalty", -2), ("repetition_penalty", 0.1)]
+)
+def test_a_penalty_changes_the_reply(served, name, value):
+    request = {"prompt": "Yesterday", "temperature": 0, "max_tokens": 8}
+    response = served.gateway.post("/v1/completions", **request, **{name: value})
+    if name in REFUSED[served.kind]:
+        assert (response.status_code, response.json()["error"]["param"]) == (400, name)
+    else:
+        plain = served.gateway.post("/v1/completions", **request)
+        assert response.json()["choices"][0]["text"] != plain.json()["choices"][0]["text"]
+
+
+def test_logit_bias(served):
+    if reply := served.unless_refused("logit_bias", logit_bias={token_id(" banana"): 100}, max_tokens=2):
+        assert reply.choices[0].message.content == " banana banana"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_logprobs_have_bytes_and_alternatives(served, stream):
+    if reply := served.unless_refused("logprobs", logprobs=True, top_logprobs=3, max_tokens=3, stream=stream):
+        choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+        tokens = [token for choice in choices if choice.logprobs for token in choice.logprobs.content]
+        assert [bytes(token.bytes) for token in tokens] == [b"The", b" capital", b" of"]
+        for token in tokens:
+            assert len(token.top_logprobs) == 3
+            assert (token.top_logprobs[0].token, token.top_logprobs[0].logprob) == (token.token, token.logprob)
+            assert 0.5 < sum(math.exp(other.logprob) for other in token.top_logprobs) <= 1.001
+
+
+def test_token_ids_go_in_and_come_out(served):
+    prompt = load_tokenizer(SMOLLM2).encode("one, two, three, four, five, six").ids
+    response = served.gateway.post("/v1/completions", prompt=prompt, max_tokens=2, temperature=0, return_token_ids=True)
+    if "return_token_ids" in REFUSED[served.kind]:
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "return_token_ids")
+    else:
+        (choice,) = response.json()["choices"]
+        assert (choice["prompt_token_ids"], choice["token_ids"]) == (prompt, [token_id(","), token_id(" seven")])
+
+
+def test_cached_tokens_are_the_engines(served):
+    has_cache = served.kind in ("vllm", "vllm-http", "llamacpp")
+    text = "Cache this. " * (50 if has_cache else 1)  # on a CPU, vLLM caches blocks of 128 tokens
+    first, second = (served.chat(text, max_tokens=1).usage.prompt_tokens_details.cached_tokens for _ in range(2))
+    assert first < 128 <= second if has_cache else first == second == 0
+
+
+PERSON = {
+    "type": "object",
+    "properties": {"age": {"enum": [30, 40]}, "phone": {"type": "string", "pattern": r"^\d{3}-\d$"}},
+    "required": ["age", "phone"],
+    "additionalProperties": False,
+}
+
+
+def json_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def test_a_schema_is_enforced(served):
+    if reply := served.unless_refused("json_schema", response_format=json_schema(PERSON)):
+        jsonschema.validate(json.loads(reply.choices[0].message.content), PERSON)
+        assert reply.choices[0].finish_reason == "stop"
+
+
+def test_json_object_is_enforced(served):
+    request = {"response_format": {"type": "json_object"}, "max_tokens": 60}
+    if "logit_bias" not in REFUSED[served.kind]:  # so that a small model soon closes it
+        request["logit_bias"] = {token_id("}"): 10, token_id('"}'): 10}
+    if reply := served.unless_refused("json_object", f"{FRANCE} Answer in JSON.", **request):
+        assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+def test_a_model_that_wants_only_whitespace_still_finishes(served):
+    if {"logit_bias", "json_schema"} & REFUSED[served.kind]:
+        pytest.skip("needs both a bias and a grammar")
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    bias = {token_id("\n"): 100, token_id(" " * 8): 100}
+    (choice,) = served.chat(response_format=json_schema(schema), logit_bias=bias, max_tokens=80).choices
+    assert (json.loads(choice.message.content), choice.finish_reason) == ({"a": 1}, "stop")
+
+
+def test_a_forced_tool_call_follows_its_schema(served):
+    parameters = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    if reply := served.unless_refused("tools", tools=tools, tool_choice="required", parallel_tool_calls=False):
+        (call,) = reply.choices[0].message.tool_calls
+        assert (call.function.name, reply.choices[0].finish_reason) == ("weather", "tool_calls")
+        jsonschema.validate(json.loads(call.function.arguments), parameters)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_ends_the_generation(served, stream):
+    """In processor time, which other load does not stretch: far less is spent than the 470 tokens would take."""
+    if served.kind == "tgi" and engines.REAL_TGI:
+        pytest.skip("the engine's process is out of sight")
+    start = served.cpu_seconds()
+    served.chat(**endless(), max_tokens=8)
+    eight_tokens = served.cpu_seconds() - start
+
+    body = {"model": "chat", "stream": stream, **endless(), "continue_final_message": True}
+    del body["extra_body"]
+    start = served.cpu_seconds()
+    with closing(HTTPConnection(served.gateway.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), {"content-type": "application/json"})
+        wait_until(lambda: served.cpu_seconds() - start > eight_tokens, 120, "the generation to be under way")
+    wait_until(lambda: served.gateway.replicas()[0]["in_flight"] == 0)
+
+    def is_idle():
+        before = served.cpu_seconds()
+        time.sleep(0.4)
+        return served.cpu_seconds() - before < 0.04
+
+    wait_until(is_idle, 120)
+    assert served.cpu_seconds() - start < 12 * eight_tokens

@@ -1,0 +1,72 @@
+"""The embedded engine: its threads, its seeds and nf4."""
+
+import asyncio
+import threading
+from contextlib import aclosing
+
+import pytest
+
+from gateway.backends import create_backend
+from gateway.backends.base import BackendContext, Generation, Sampling
+from gateway.config.schema import BackendConfig
+from tests.support.engines import FRANCE, ONE_THREAD, PARIS
+from tests.support.folders import load_prompter, model_config
+from tests.support.needs import SMOLLM2
+from tests.support.process import one_model
+
+
+@pytest.fixture(scope="module")
+def backend():
+    import torch
+
+    torch.set_num_threads(1)
+    prompter = load_prompter(SMOLLM2)
+    context = BackendContext(
+        BackendConfig(type="transformers"), model_config(SMOLLM2), prompter.files, prompter.vocabulary
+    )
+    backend = create_backend(context)
+    asyncio.run(backend.start())
+    yield backend
+    asyncio.run(backend.close())
+
+
+async def written(backend, prompt="A random word:", tokens=6, **sampling):
+    ids = backend.context.vocabulary.encode(prompt)
+    generation = Generation(ids=ids, max_tokens=tokens, sampling=Sampling(**sampling))
+    async with aclosing(backend.generate(generation)) as deltas:
+        return backend.context.vocabulary.decode([id_ async for delta in deltas for id_ in delta.ids])
+
+
+async def test_a_seed_reproduces_under_load(backend):
+    alone = await written(backend, seed=1)
+    first, other, unseeded, second = await asyncio.gather(*(written(backend, seed=seed) for seed in (1, 2, None, 1)))
+    assert alone == first == second
+    assert alone not in (other, unseeded)
+
+
+async def test_forward_passes_run_side_by_side_and_leave_the_event_loop_free(backend):
+    """Each pass waits inside the model for the other one, and for this coroutine."""
+    meeting = threading.Barrier(3, timeout=60)
+
+    def wait(*_):
+        meeting.wait()
+
+    with backend._model.register_forward_pre_hook(wait):
+        replies = asyncio.gather(*(written(backend, "one, two, three,", 1, temperature=0) for _ in range(2)))
+        await asyncio.to_thread(wait)
+        assert await replies == [" four", " four"]
+
+
+async def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(backend):
+    prompt = "The password is banana." + " Nothing happens." * 130 + " The password is"
+    assert len(backend.context.vocabulary.encode(prompt)) > 512
+    assert await written(backend, prompt, 1, temperature=0) == " banana"
+
+
+@pytest.mark.full
+def test_nf4(start_gateway):
+    gateway = start_gateway(one_model({"type": "transformers", "quantization": "bitsandbytes-nf4"}), env=ONE_THREAD)
+    reply = gateway.chat(FRANCE, temperature=0, max_tokens=9)
+    assert reply.usage.prompt_tokens == 37
+    # The full weights stop after this sentence. That these go on shows that they are other weights.
+    assert reply.choices[0].message.content.startswith(f"{PARIS} ")
