@@ -26,3 +26,5 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+include bench/bench.mk deploy/image.mk
