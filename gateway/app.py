@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gateway.access.buckets import Buckets, LocalBuckets, RedisBuckets
+from gateway.access.buckets import Buckets, FileBuckets, MemoryBuckets, RedisBuckets
 from gateway.access.keys import Keyring
 from gateway.access.limits import Limits
 from gateway.api.routes import create_api
@@ -31,7 +31,7 @@ class App:
         self.fleet = Fleet(self.metrics, config.server.workers)
         self._tracing = _tracing(config.server.otlp_endpoint)
         self.traffic = Traffic(config.server, Keyring(config.keys), self.metrics, self._tracing)
-        buckets: Buckets = LocalBuckets(shared_folder)
+        buckets: Buckets = FileBuckets(shared_folder) if shared_folder else MemoryBuckets()
         if config.redis_url:
             buckets = RedisBuckets(config.redis_url, buckets, self.metrics.redis_failures)
         self._buckets = buckets

@@ -1,6 +1,7 @@
 """One serving process, from its socket to its last stream."""
 
 import asyncio
+import ctypes
 import gc
 import json
 import multiprocessing
@@ -23,6 +24,7 @@ from gateway.telemetry.logs import configure_logging, log
 from gateway.verify.report import failures
 
 _BACKLOG = 4096
+_OBJECTS_BETWEEN_COLLECTIONS = 5000  # Python's 700 is passed by every few requests in flight
 _KEEP_ALIVE_SECONDS = 75  # longer than the 60 of common load balancers, so that they close first
 _READY = """
 Ready: {url}/v1    In a browser: {url}/ui
@@ -83,6 +85,7 @@ async def _serve(config: Config, file: ConfigFile | None, listener: socket.socke
     options = uvicorn.Config(
         app.api,
         http="httptools",
+        interface="asgi3",
         ws="none",
         lifespan="off",
         log_config=None,
@@ -157,13 +160,22 @@ async def _announce(app: App, url: str, is_loaded: asyncio.Event, with_example: 
         log.warning("not_ready", problem="no replica is verified yet; they are tried again and again")
     while not fleet.is_ready:
         await asyncio.sleep(0.1)
-    gc.freeze()  # vocabularies and engines stay for good, and the collector would walk them each time
+    _settle_memory()
     if with_example:
         name = next(name for name, model in fleet.models.items() if model.is_ready)
         print(
             _READY.format(url=url, model=json.dumps(name), key="YOUR_KEY" if app.config.keys else "unused"), flush=True
         )
     log.info("ready", url=url)
+
+
+def _settle_memory() -> None:
+    gc.collect()
+    gc.freeze()  # vocabularies and engines stay for good, and the collector would walk them each time
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # glibc would keep the tens of megabytes that parsing a tokenizer takes.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _require_hope(fleet: Fleet) -> None:

@@ -3,7 +3,6 @@
 A bucket is one number, the time at which it will be full again. Spending moves that time on.
 """
 
-import sqlite3
 import time
 from pathlib import Path
 from typing import Protocol
@@ -40,10 +39,27 @@ class Buckets(Protocol):
     async def close(self) -> None: ...
 
 
-class LocalBuckets:
-    def __init__(self, shared_folder: Path | None) -> None:
-        path = shared_folder / "limits.sqlite" if shared_folder else ":memory:"
-        self._database = sqlite3.connect(path, isolation_level=None)
+class MemoryBuckets:
+    def __init__(self) -> None:
+        self._full_at: dict[str, float] = {}
+
+    async def spend(self, name: str, cost: float, ceiling: float) -> tuple[bool, float]:
+        now = time.monotonic()
+        debt = max(self._full_at.get(name, now) - now, 0)
+        if debt + cost > ceiling:
+            return False, debt
+        self._full_at[name] = now + debt + cost
+        return True, max(debt + cost, 0)
+
+    async def close(self) -> None:
+        self._full_at.clear()
+
+
+class FileBuckets:
+    def __init__(self, shared_folder: Path) -> None:
+        import sqlite3
+
+        self._database = sqlite3.connect(shared_folder / "limits.sqlite", isolation_level=None)
         self._database.executescript(
             "PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;"
             "CREATE TABLE IF NOT EXISTS buckets (name TEXT PRIMARY KEY, full_at REAL) WITHOUT ROWID"

@@ -19,7 +19,6 @@ class Exchange:
     def __init__(
         self, scope: Mapping[str, Any], receive: Callable[[], Awaitable[Any]], send: Callable[[Any], Awaitable[None]]
     ) -> None:
-        self.method: str = scope["method"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         traceparent = _TRACEPARENT.fullmatch(self.headers.get(b"traceparent", b""))
         self.record = RequestRecord(scope["path"], traceparent=traceparent[0].decode() if traceparent else None)

@@ -2,10 +2,9 @@
 
 from functools import partial
 
-from litestar import Litestar, Response, asgi
+from litestar import Litestar, Response
 from litestar.exceptions import HTTPException
-from litestar.handlers import ASGIRouteHandler
-from litestar.types import Receive, Scope, Send
+from litestar.types import ASGIApp, Receive, Scope, Send
 
 from gateway.access.limits import Limits
 from gateway.api import chat, completions, responses
@@ -24,7 +23,7 @@ from gateway.telemetry.logs import log_internal_error
 from gateway.telemetry.metrics import Metrics
 
 
-def create_api(fleet: Fleet, limits: Limits, traffic: Traffic, metrics: Metrics) -> Litestar:
+def create_api(fleet: Fleet, limits: Limits, traffic: Traffic, metrics: Metrics) -> ASGIApp:
     pipeline, tokens = Pipeline(fleet, limits), TokenRoutes(fleet, limits)
     posts: dict[str, Handler] = {
         "/v1/chat/completions": partial(generate, pipeline, chat.translate),
@@ -33,26 +32,25 @@ def create_api(fleet: Fleet, limits: Limits, traffic: Traffic, metrics: Metrics)
         "/tokenize": tokens.tokenize,
         "/detokenize": tokens.detokenize,
     }
-    return Litestar(
-        [
-            *(_post(path, handler, traffic) for path, handler in posts.items()),
-            *status_routes(fleet, traffic, metrics),
-            ui_routes(),
-        ],
+    others = Litestar(
+        [*status_routes(fleet, traffic, metrics), ui_routes()],
         exception_handlers={Exception: _error_response, HTTPException: _error_response},
         openapi_config=None,
         logging_config=None,
     )
 
+    async def api(scope: Scope, receive: Receive, send: Send) -> None:
+        """Every token would pass through each of Litestar's layers twice, so these routes go around it."""
+        path = scope["path"] = "/" + "/".join(filter(None, scope["path"].split("/")))
+        if path not in posts:
+            await others(scope, receive, send)
+        elif scope.get("method") == "POST":
+            await traffic.serve(Exchange(scope, receive, send), posts[path])
+        else:
+            error = ApiError(405, "method_not_allowed", f"{path} takes POST.", headers={"allow": "POST"})
+            await Exchange(scope, receive, send).fail(error)
 
-def _post(path: str, handler: Handler, traffic: Traffic) -> ASGIRouteHandler:
-    @asgi(path, copy_scope=False)
-    async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST":
-            raise ApiError(405, "method_not_allowed", f"{path} takes POST.", headers={"allow": "POST"})
-        await traffic.serve(Exchange(scope, receive, send), handler)
-
-    return route
+    return api
 
 
 def _error_response(request: AnyRequest, error: Exception) -> Response[Json]:

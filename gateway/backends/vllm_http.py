@@ -103,7 +103,7 @@ class VllmHttpBackend(RemoteBackend):
                 reply = _decode_chunk(await call.read())
                 if not reply.choices or not reply.choices[0].finish_reason:
                     raise BackendError("the reply has no finished choice")
-                yield _with_usage(_delta(reply.choices[0]), reply.usage)
+                yield _delta(reply.choices[0], reply.usage)
                 return
             last = None  # held back until the usage has followed it
             while True:
@@ -113,14 +113,14 @@ class VllmHttpBackend(RemoteBackend):
                         return
                     chunk = _decode_chunk(data)
                     if chunk.choices:
-                        delta = _delta(chunk.choices[0])
+                        delta = _delta(chunk.choices[0], chunk.usage)
                         if delta.finish:
-                            last = _with_usage(delta, chunk.usage)
+                            last = delta
                         else:
                             yield delta
                     elif chunk.error:
                         raise error_for(chunk.error.code, _PATH, chunk.error.message.encode())
-                    elif last:
+                    elif last and chunk.usage:
                         last = _with_usage(last, chunk.usage)
 
     def _body(self, generation: Generation) -> dict[str, Any]:
@@ -138,7 +138,7 @@ class VllmHttpBackend(RemoteBackend):
         return body
 
 
-def _delta(choice: _Choice) -> Delta:
+def _delta(choice: _Choice, usage: _Usage | None) -> Delta:
     if choice.token_ids is None and choice.text:
         raise BackendError("the server ignores return_token_ids; it needs a newer vLLM")
     logprobs = None
@@ -147,17 +147,14 @@ def _delta(choice: _Choice) -> Delta:
             Logprobs(chosen, [(int(token.removeprefix("token_id:")), p) for token, p in (top or {}).items()])
             for chosen, top in zip(choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=True)
         ]
-    echoed = bytes(choice.prompt_token_ids)
-    return Delta(
-        choice.token_ids or [],
-        logprobs,
-        finish_of(choice.finish_reason) if choice.finish_reason else None,
-        echoed.count(b",") + 1 if echoed.startswith(b"[") else None,
-    )
+    delta = Delta(choice.token_ids or [], logprobs, finish_of(choice.finish_reason) if choice.finish_reason else None)
+    if usage:
+        return _with_usage(delta, usage)
+    if len(choice.prompt_token_ids) > len("null"):  # a stream that is left early never gets to its usage
+        return replace(delta, prompt_tokens=bytes(choice.prompt_token_ids).count(b",") + 1)
+    return delta
 
 
-def _with_usage(delta: Delta, usage: _Usage | None) -> Delta:
-    if usage is None:
-        return delta
+def _with_usage(delta: Delta, usage: _Usage) -> Delta:
     details = usage.prompt_tokens_details
     return replace(delta, prompt_tokens=usage.prompt_tokens, cached_tokens=details and details.cached_tokens)

@@ -8,10 +8,8 @@ separately would not do: SentencePiece tokenizers treat the start of a text diff
 import secrets
 import sys
 import threading
-from array import array
-from collections.abc import Callable
 from contextlib import suppress
-from importlib.util import find_spec
+from itertools import pairwise
 
 from cachetools import LRUCache
 from msgspec import Struct
@@ -20,16 +18,19 @@ from tokenizers import Tokenizer
 from gateway.errors import invalid
 from gateway.model.vocabulary import Vocabulary
 from gateway.prompt import probes
+from gateway.prompt.fast import Encode, fast_encoder
 from gateway.prompt.losses import LossFinder
 from gateway.prompt.markers import Markers
 
 CACHE_BYTES = 16 * 2**20
 _ENTRY_OVERHEAD = 400
-Encode = Callable[[str], list[int]]
+_ID_BYTES, _SHARED_ID_BYTES = 40, 8  # fastokens keeps one object for each id
+# The pieces from one boundary to the next. A prompt's first run begins with text, and all others with a marker.
+Run = tuple[str, ...]
 
 
 class _Chunk(Struct, frozen=True, gc=False):
-    ids: "array[int]"
+    ids: tuple[int, ...]
     loses_characters: bool
     size: int
 
@@ -53,33 +54,35 @@ class Encoder:
         self.is_fast = self._fast is not None
         self._standard = self._twin() if serving and not self.is_fast else None
         # Keyed by text, not by a message's place: some templates rewrite earlier turns.
-        self._cache: LRUCache[str, _Chunk] = LRUCache(CACHE_BYTES, getsizeof=lambda chunk: chunk.size)
+        self._cache: LRUCache[Run, _Chunk] = LRUCache(CACHE_BYTES, getsizeof=lambda chunk: chunk.size)
         self._lock = threading.Lock()
 
     def encode(self, pieces: list[str]) -> tuple[list[int], bool]:
         """Takes text, marker, text, ... and gives the ids, and whether characters were lost."""
-        ids: array[int] = array("I")
-        lost, start = False, 0
-        for end in range(1, len(pieces) + 1, 2):
-            if end == len(pieces) or pieces[end] in self._boundaries:
-                chunk = self._chunk(pieces, start, end)
-                ids += chunk.ids
-                lost |= chunk.loses_characters
-                start = end
-        return ids.tolist(), lost
-
-    def _chunk(self, pieces: list[str], start: int, end: int) -> _Chunk:
-        text = "".join([self._aliases[pieces[at]] if at % 2 else pieces[at] for at in range(start, end)])
+        cuts = [at for at in range(1, len(pieces), 2) if pieces[at] in self._boundaries]
+        runs = [tuple(pieces[start:end]) for start, end in pairwise([0, *cuts, len(pieces)])]
         with self._lock:
-            chunk = self._cache.get(text)
-        if chunk is None:
-            ids = self._encode(text)
-            self._require_markers(ids, pieces[start | 1 : end : 2])
-            lost = any(map(self.losses.loses, pieces[start + start % 2 : end : 2]))
-            chunk = _Chunk(array("I", ids), lost, sys.getsizeof(text) + 4 * len(ids) + _ENTRY_OVERHEAD)
-            if chunk.size <= CACHE_BYTES // 4:
-                with self._lock:
-                    self._cache[text] = chunk
+            known = {run: self._cache.get(run) for run in set(runs)}
+        ids: list[int] = []
+        lost = False
+        for run in runs:
+            if (chunk := known[run]) is None:
+                chunk = known[run] = self._new_chunk(run)
+            ids += chunk.ids
+            lost |= chunk.loses_characters
+        return ids, lost
+
+    def _new_chunk(self, run: Run) -> _Chunk:
+        first_marker = len(run) % 2
+        markers, texts, aliased = run[first_marker::2], run[1 - first_marker :: 2], list(run)
+        aliased[first_marker::2] = [self._aliases[marker] for marker in markers]
+        ids = self._encode("".join(aliased))
+        self._require_markers(ids, markers)
+        size = sum(map(sys.getsizeof, run)) + len(ids) * (_SHARED_ID_BYTES if self._fast else _ID_BYTES)
+        chunk = _Chunk(tuple(ids), any(map(self.losses.loses, texts)), size + _ENTRY_OVERHEAD)
+        if chunk.size <= CACHE_BYTES // 4:
+            with self._lock:
+                self._cache[run] = chunk
         return chunk
 
     def _encode(self, text: str) -> list[int]:
@@ -97,7 +100,7 @@ class Encoder:
     def control_ids(self, ids: list[int]) -> list[int]:
         return list(filter(self._control_ids.__contains__, ids))
 
-    def _require_markers(self, ids: list[int], markers: list[str]) -> None:
+    def _require_markers(self, ids: list[int], markers: tuple[str, ...]) -> None:
         if self.control_ids(ids) != self.control_ids([self._markers.ids[marker] for marker in markers]):
             raise invalid(
                 "messages",
@@ -108,19 +111,9 @@ class Encoder:
 
     def _fast_encoder(self) -> Encode | None:
         """fastokens, if it reads this tokenizer and gives the reference's ids on every probe."""
-        if not self._vocabulary.is_byte_level or find_spec("fastokens") is None:
+        encode = fast_encoder(self._vocabulary.spec.renamed(self._aliases)) if self._vocabulary.is_byte_level else None
+        if encode is None:
             return None
-        import fastokens
-
-        try:
-            tokenizer = fastokens.Tokenizer.from_json_str(self._vocabulary.spec.renamed(self._aliases).to_json())
-        except ValueError:
-            return None
-
-        def encode(text: str) -> list[int]:
-            ids: list[int] = tokenizer.encode(text).ids
-            return ids
-
         texts = [*probes.TEXTS, "".join(map(chr, range(0x250)))]
         texts += [f"{text} {marker}\n {text}{marker}{text}" for text in ("a", "") for marker in self._aliases]
         texts += [f"a{text} {text}b" for text in self._vocabulary.added.values()]

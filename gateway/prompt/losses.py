@@ -5,16 +5,27 @@ from collections.abc import Iterable
 
 from gateway.model.vocabulary import Vocabulary
 
+_ASCII = bytes(range(128))
+_REMEMBERED_CHARACTERS = 20_000
+
 
 class LossFinder:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._survivors: set[str] = set()
         self.lost_ascii = [text for text in (*map(chr, range(128)), "  ") if not self._survive([text])]
 
     def loses(self, text: str) -> bool:
         if any(lost in text for lost in self.lost_ascii):
             return True
-        return not text.isascii() and not self._survive(c for c in set(text) if not c.isascii())
+        if text.isascii():
+            return False
+        untried = set(text.encode().translate(None, _ASCII).decode()) - self._survivors
+        if untried and not self._survive(untried):
+            return True
+        if len(self._survivors) + len(untried) <= _REMEMBERED_CHARACTERS:
+            self._survivors |= untried
+        return False
 
     def _survive(self, characters: Iterable[str]) -> bool:
         """Equal after NFC, which Qwen applies and which changes no meaning."""

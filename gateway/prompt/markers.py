@@ -24,6 +24,10 @@ _ASSEMBLY = re.compile(r"""([<\[][^\w\s'"{]*)(?:['"]\s*[~+]|\{\{)""")
 _GUARDS = (range(0xA000, 0xA48D), range(0x20000, 0x2A6D7))
 
 
+class GuardInUseError(Exception):
+    """The request has the guard character in it already."""
+
+
 class Markers:
     def __init__(self, vocabulary: Vocabulary, files: ModelFiles, template_source: str) -> None:
         named = {files.special_token(f"{role}_token") for role in ("bos", "eos", "pad", "unk")}
@@ -51,19 +55,19 @@ class Markers:
         }
         endings.discard("")
         self._ending = re.compile(rf"\s*(?={_any_of(list(endings)).pattern}(?!\w))") if endings else None
+        self.usual_guard = self.choose_guard(None)
 
     def choose_guard(self, request: object) -> str:
         """A character that is in neither the request nor the template."""
-        encoded, first = msgspec.json.encode(request), chr(_GUARDS[0][0])
-        if first.encode() not in encoded and first not in self._template_source:
-            return first
-        used = set(encoded.decode() + self._template_source)
+        used = set(msgspec.json.encode(request).decode() + self._template_source)
         for guard in map(chr, chain(*_GUARDS)):
             if guard not in used:
                 return guard
         raise invalid("messages", "holds all 43,000 rare characters, of which the gateway needs one to be free")
 
     def guard_text(self, text: str, guard: str) -> str:
+        if guard in text:
+            raise GuardInUseError
         for opener in self._openers:
             text = text.replace(opener, opener + guard)
         for marker in self._wordlike:

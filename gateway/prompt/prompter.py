@@ -14,7 +14,7 @@ from gateway.model.vocabulary import Vocabulary
 from gateway.prompt.conversation import Conversation, Message
 from gateway.prompt.encoder import Encoder
 from gateway.prompt.hermes import TAGS
-from gateway.prompt.markers import MARKER_SHAPE, Markers
+from gateway.prompt.markers import MARKER_SHAPE, GuardInUseError, Markers
 from gateway.prompt.omissions import OmissionFinder
 from gateway.prompt.template import ChatTemplate, template_sources
 
@@ -64,8 +64,10 @@ class Prompter:
             )
         if conversation.tools and not (self.template.renders_tools or self.template.supplies_tools):
             raise unsupported("tools", "this model's chat template ignores tools, so it would never see them")
-        guard = self.markers.choose_guard(conversation)
-        guarded = self._guarded(conversation, guard)
+        try:
+            guarded = self._guarded(conversation, guard := self.markers.usual_guard)
+        except GuardInUseError:
+            guarded = self._guarded(conversation, guard := self.markers.choose_guard(conversation))
         if conversation.continue_final_message:
             text = self._render_unfinished(self.template, guarded, guard)
         else:
@@ -131,8 +133,7 @@ class Prompter:
         )
 
     def _guarded_message(self, message: Message, guard: str) -> Message:
-        guarded = {field: self.markers.guard(value, guard) for field, value in message.items()}
-        guarded["role"] = message["role"]
+        guarded = {key: value if key == "role" else self.markers.guard(value, guard) for key, value in message.items()}
         # Templates split the assistant's history at this pair, so they must be able to see it.
         splits = message["role"] == "assistant" and self.template and END_THINK in self.template.source
         if splits and (match := _LEADING_THOUGHT.fullmatch(message["content"])):
