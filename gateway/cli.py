@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 import click
 from msgspec.structs import replace
 
-from gateway.config.load import load_config, parse, with_paths_from
+from gateway.config.load import load_config, parse, read_config, with_paths_from
 from gateway.config.schema import DEFAULT_MODEL, IN_PROCESS, BackendType, Config, ModelConfig
 from gateway.errors import ApiError, SetupError
 
@@ -62,9 +62,10 @@ def serve(path: Path | None, host: str | None, port: int | None, **flags: str | 
     from gateway.telemetry.logs import configure_logging
 
     address = {name: value for name, value in (("host", host), ("port", port)) if value is not None}
-    file = ConfigFile(path, address) if path else None
-    if file:
+    file = None
+    if path:
         _refuse_beside_file(flags)
+        file = ConfigFile(path, read_config(path), address)
         config = file.load()
     else:
         config = parse({"server": address, "models": [_model_entry(flags, "transformers")]}, Config)

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
+from functools import partial
 
 from gateway.access.limits import Limits
 from gateway.config.schema import KeyConfig
@@ -42,7 +42,9 @@ class Pipeline:
             record.notices.update(plan.notices)
             await self._limits.admit_tokens(key, plan.prompt_tokens, record.headers)
             reserved = plan.prompt_tokens
-            await _all_or_none([_generate(choice, model, record, usage, deliver) for choice in plan.choices])
+            generate = partial(_generate, model, record, usage, deliver)
+            choices = plan.choices
+            await (generate(choices[0]) if len(choices) == 1 else _all_or_none(generate, choices, model.capacity))
             return usage
         finally:
             model.open_requests -= 1
@@ -51,18 +53,23 @@ class Pipeline:
             await self._limits.settle_tokens(key, usage.prompt_tokens + usage.completion_tokens - reserved)
 
 
-async def _all_or_none(generations: list[Coroutine[Any, Any, None]]) -> None:
-    if len(generations) == 1:
-        return await generations[0]
+async def _all_or_none(generate: Callable[[Choice], Awaitable[None]], choices: list[Choice], slots: int) -> None:
+    # In the queue, a choice would run out of time behind the others of its own request.
+    turns = asyncio.Semaphore(max(1, slots))
+
+    async def in_turn(choice: Choice) -> None:
+        async with turns:
+            await generate(choice)
+
     try:
         async with asyncio.TaskGroup() as group:
-            for generation in generations:
-                group.create_task(generation)
+            for choice in choices:
+                group.create_task(in_turn(choice))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
 
 
-async def _generate(choice: Choice, model: ServedModel, record: RequestRecord, usage: Usage, deliver: Deliver) -> None:
+async def _generate(model: ServedModel, record: RequestRecord, usage: Usage, deliver: Deliver, choice: Choice) -> None:
     demand = choice.demand
     prompt_ids = demand.ids if demand.sampling.return_token_ids else None
     route = Route(model.pool, model.prompter, demand, model.config.max_output_tokens, record)

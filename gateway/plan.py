@@ -6,13 +6,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.backends.base import Sampling, Schema
-from gateway.backends.grammar import compile_problem
+from gateway.backends.grammar import for_guidance
+from gateway.backends.grammar_trial import first_problem
 from gateway.errors import invalid, unsupported
 from gateway.fleet.served import ServedModel
 from gateway.job import Job, Texts
 from gateway.output.parser import ReplyForm
 from gateway.output.tool_formats import FORCED_KEY
-from gateway.output.tool_grammar import calls_schema
+from gateway.output.tool_grammar import arguments_schema, calls_schema
 from gateway.prompt.conversation import Conversation
 from gateway.prompt.prompter import Prompt, Prompter
 from gateway.prompt.text_form import TextForm, text_form
@@ -56,6 +57,9 @@ def make_plan(job: Job, model: ServedModel, key_name: str | None) -> Plan:
     if tools and sampling.schema is None and _has_strict_tool(job):
         notices.append("strict_not_enforced")
 
+    # Here, because judging a schema takes time, and the pool asks for each choice and replica.
+    backends = {replica.config.type: replica.backend for replica in model.pool.replicas} if sampling.schema else {}
+    refusals = {kind: backend.refusal(sampling) for kind, backend in backends.items()}
     choices: list[Choice] = []
     for prompt in prompts:
         if not prompt.ids:
@@ -63,8 +67,9 @@ def make_plan(job: Job, model: ServedModel, key_name: str | None) -> Plan:
         form = _reply_form(job, model.prompter, prompt, tools, sampling.schema is not None)
         demand = Demand(
             ids=prompt.ids,
-            text=_text_for_backends(model, prompt),
+            text=_text_for_backends(job, model, prompt),
             sampling=sampling,
+            refusals=refusals,
             max_tokens=job.max_tokens,
             affinity=Affinity.of_chat(job.input)
             if isinstance(job.input, Conversation)
@@ -99,25 +104,26 @@ def make_prompts(job: Job, model: ServedModel, *, has_grammar: bool = False) -> 
 def _with_grammar(job: Job, tools: dict[str, Schema]) -> tuple[Sampling, str]:
     """The sampling with the schema that the engine enforces, and the parameter to blame for that schema."""
     answer, choice = job.sampling.schema, job.tool_choice
-    if answer is not None:
-        _require_enforceable(answer, job.schema_parameter)
+    parts = [] if answer is None else [(answer, job.schema_parameter, "this schema")]
     if not tools or (answer is None and choice.mode == "auto"):
+        _require_enforceable(parts)
         return job.sampling, job.schema_parameter
     if choice.mode == "required":
         answer = None
-    elif answer and FORCED_KEY in answer.get("properties", ()):
+    elif answer and isinstance(properties := answer.get("properties"), dict) and FORCED_KEY in properties:
         raise invalid(job.schema_parameter, f"beside tools, it cannot have a property named {FORCED_KEY}")
     callable_ = {choice.only: tools[choice.only]} if choice.only else tools
-    for name, parameters in callable_.items():
-        _require_enforceable(parameters, "tools", f"the parameters of {name}")
+    parts += [(arguments_schema(each), "tools", f"the parameters of {name}") for name, each in callable_.items()]
     schema = calls_schema(callable_, parallel=choice.parallel and not choice.only, or_answer=answer)
-    _require_enforceable(schema, "tools")
+    _require_enforceable([*parts, (schema, "tools", "these tools together")])
     return replace(job.sampling, schema=schema), "tools" if answer is None else job.schema_parameter
 
 
-def _require_enforceable(schema: Schema, parameter: str, what: str = "this schema") -> None:
-    if problem := compile_problem(schema):
-        raise invalid(parameter, f"no grammar can enforce {what}: {problem[:500]}", "invalid_json_schema")
+def _require_enforceable(parts: list[tuple[Schema, str, str]]) -> None:
+    """Each schema comes with the parameter to blame, and what to call it."""
+    if parts and (problem := first_problem([for_guidance(schema) for schema, _, _ in parts])):
+        _, parameter, what = parts[problem[0]]
+        raise invalid(parameter, f"no grammar can enforce {what}: {problem[1]}", "invalid_json_schema")
 
 
 def _has_strict_tool(job: Job) -> bool:
@@ -159,9 +165,11 @@ def _reply_form(job: Job, prompter: Prompter, prompt: Prompt, tools: dict[str, S
     )
 
 
-def _text_for_backends(model: ServedModel, prompt: Prompt) -> TextForm | None:
+def _text_for_backends(job: Job, model: ServedModel, prompt: Prompt) -> TextForm | None:
     if not any(group.config.type == "tgi" for group in model.groups.values()):
         return None
+    if isinstance(job.input, Texts) and not job.input.automatic_tokens:
+        prompt = Prompt(prompt.ids)  # so that the backend's own BOS counts as a difference
     form = text_form(model.prompter, prompt)
     return None if form and form.neutralized and model.config.typed_markers == "refuse" else form
 

@@ -1,15 +1,16 @@
 """Follows the configuration file. A file that cannot be used changes nothing."""
 
 import asyncio
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gateway.app import App
-from gateway.config.load import load_config
+from gateway.config.load import load_config, read_config
 from gateway.config.schema import Config, ServerConfig
 from gateway.errors import SetupError
 from gateway.telemetry.logs import log, log_internal_error
@@ -18,43 +19,53 @@ _POLL_SECONDS = 0.5
 
 
 class ConfigFile(Struct, frozen=True):
+    """The file as it stood when it was read."""
+
     path: Path
+    content: bytes
     flags: dict[str, Any]  # the keys of `server` that the command line sets
+    copy: Path | None = None  # of the content in use, for a worker that starts after a reload
 
     def load(self) -> Config:
-        return load_config(self.path, self.flags)
+        return load_config(self.path, self.flags, self.content)
 
     def load_for(self, server: ServerConfig) -> Config:
         """With the `server` section in use, so that no file can leave an open host without keys."""
-        return load_config(self.path, asdict(server))
+        return load_config(self.path, asdict(server), self.content)
 
-    def content(self) -> bytes | None:
-        with suppress(OSError):
-            return self.path.read_bytes()
-        return None
+    def keep_copy(self) -> None:
+        if self.copy:
+            draft = self.copy.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(self.content)
+            draft.replace(self.copy)
 
 
-async def follow(file: ConfigFile, applied: bytes | None, app: App, asked: asyncio.Event) -> None:
+async def follow(file: ConfigFile, app: App, asked: asyncio.Event) -> None:
     """By content, since Kubernetes swaps a link and editors replace the file."""
-    seen = applied
+    tried: bytes | None = file.content
+    seen = tried
     while True:
         with suppress(TimeoutError):
             await asyncio.wait_for(asked.wait(), _POLL_SECONDS)
-        before, seen = seen, file.content()
+        before, seen = seen, None
+        with suppress(OSError):
+            seen = file.path.read_bytes()
         # A half-written file can be valid and lack its keys, so a change must stand for two looks.
-        if asked.is_set() or applied != seen == before:
+        if asked.is_set() or tried != seen == before:
             asked.clear()
-            applied = seen
-            app.metrics.reloads.labels("applied" if await _reload(file, app) else "refused").inc()
+            tried = seen
+            app.metrics.count_reload(applied=await _reload(file, seen, app))
 
 
-async def _reload(file: ConfigFile, app: App) -> bool:
+async def _reload(file: ConfigFile, content: bytes | None, app: App) -> bool:
     try:
+        file = replace(file, content=read_config(file.path) if content is None else content)
         config = file.load()
         if (config.server, config.redis_url) != (app.config.server, app.config.redis_url):
             log.warning("restart_needed", problem="`server` and `redis_url` keep their values until a restart")
             config = file.load_for(app.config.server)
         await app.reconfigure(config)
+        file.keep_copy()
     except SetupError as error:
         log.error("reload_refused", problem=str(error))
         return False

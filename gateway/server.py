@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ from gateway.reloading import ConfigFile, follow
 from gateway.telemetry.logs import configure_logging, log
 from gateway.verify.report import failures
 
+HURRY = signal.SIGUSR1  # from the parent of several workers
 _BACKLOG = 4096
 _OBJECTS_BETWEEN_COLLECTIONS = 5000  # Python's 700 is passed by every few requests in flight
 _KEEP_ALIVE_SECONDS = 75  # longer than the 60 of common load balancers, so that they close first
@@ -63,6 +65,10 @@ def listen(config: ServerConfig) -> socket.socket:
         raise SetupError(
             f"Cannot listen on {config.host}:{config.port}: {problem}. Try another --port or --host"
         ) from None
+    if sys.platform == "linux":  # closing waits for what is unsent, which a stalled client never takes
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * config.client_timeout_seconds) + 5000
+        )
     log.info("listening", url=_url_of(listener))
     return listener
 
@@ -105,13 +111,12 @@ async def _serve(config: Config, file: ConfigFile | None, listener: socket.socke
         await http.serve([listener])
 
     async def operate() -> None:
-        content = file.content() if file else None
         await app.fleet.start(config.models)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(app.traffic.drop_stalled_clients())
             tasks.create_task(_announce(app, _url_of(listener), is_loaded, not (worker and worker.number)))
             if file:
-                tasks.create_task(follow(file, content, app, reload))
+                tasks.create_task(follow(file, app, reload))
 
     accepting, operating, stopping = map(asyncio.create_task, (accept(), operate(), stop.wait()))
     try:
@@ -133,9 +138,12 @@ def _signals(*, is_worker: bool) -> tuple[asyncio.Event, asyncio.Event, asyncio.
     """The first SIGTERM or Ctrl-C drains, a second ends the open streams, and SIGHUP reloads."""
     loop = asyncio.get_running_loop()
     stop, hurry, reload = asyncio.Event(), asyncio.Event(), asyncio.Event()
-    # Ctrl-C reaches workers twice: from the terminal, and as their parent's SIGTERM.
-    for number in (signal.SIGTERM,) if is_worker else (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+    if is_worker:  # a terminal or systemd signals it as well as its parent does, so only the parent can count
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(HURRY, hurry.set)
+    else:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
     loop.add_signal_handler(signal.SIGHUP, reload.set)
     if is_worker and (parent := multiprocessing.parent_process()):
 
@@ -157,7 +165,8 @@ async def _announce(app: App, url: str, is_loaded: asyncio.Event, with_example: 
     is_loaded.set()
     if not fleet.is_ready:
         _require_hope(fleet)
-        log.warning("not_ready", problem="no replica is verified yet; they are tried again and again")
+        details = f"`gateway verify` with the same options, or {url}/ui#fleet"
+        log.warning("not_ready", problem="no replica is verified yet; they are tried again and again", see=details)
     while not fleet.is_ready:
         await asyncio.sleep(0.1)
     _settle_memory()

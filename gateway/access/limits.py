@@ -31,15 +31,21 @@ class Limits:
     async def settle_tokens(self, key: KeyConfig | None, tokens: int) -> None:
         """Charges a reply once its length is known, or gives back a prompt that no model read."""
         if tokens and key and key.tokens_per_minute:
-            await self._buckets.spend(f"tokens:{key.name}", tokens * _MINUTE / key.tokens_per_minute, _NO_CEILING)
+            bucket = _bucket(key.name, "tokens", key.tokens_per_minute)
+            await self._buckets.spend(bucket, tokens * _MINUTE / key.tokens_per_minute, _NO_CEILING)
 
     async def _spend(
         self, name: str, unit: Literal["requests", "tokens"], amount: int, limit: int, headers: Headers
     ) -> None:
         cost = amount * _MINUTE / limit
-        spent, debt = await self._buckets.spend(f"{unit}:{name}", cost, _FULL_DEBT)
+        spent, debt = await self._buckets.spend(_bucket(name, unit, limit), cost, _FULL_DEBT)
         headers[f"x-ratelimit-limit-{unit}"] = str(limit)
         headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, int((_FULL_DEBT - debt) * limit / _MINUTE)))
         headers[f"x-ratelimit-reset-{unit}"] = f"{debt:.3f}s"
         if not spent:
             raise too_many_requests(f"This key has used its {limit} {unit} a minute.", debt + cost - _MINUTE)
+
+
+def _bucket(key_name: str, unit: str, limit: int) -> str:
+    """A debt is in seconds at one rate, so a new limit needs a new bucket."""
+    return f"{unit}:{limit}:{key_name}"

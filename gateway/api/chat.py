@@ -21,6 +21,7 @@ class _JsonSchema(Struct):
 class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
+    schema: Json | None = None  # where llama.cpp has it
 
 
 class _Request(Parameters, kw_only=True):
@@ -66,7 +67,7 @@ def translate(body: bytes, request_id: str) -> tuple[Job, Reply]:
         raise invalid("top_logprobs", "needs `logprobs: true`")
     schema = None
     if format_ := request.response_format:
-        given = format_.json_schema.schema if format_.json_schema else None
+        given = format_.json_schema.schema if format_.json_schema else format_.schema
         schema = answer_schema(format_.type, given, "response_format.json_schema.schema")
     tools, tool_choice = choose_tools(read_tools(request.tools), request.tool_choice, request.parallel_tool_calls)
     job = Job(

@@ -1,5 +1,6 @@
 """What the generating endpoints do with a request: translate it, run it, and write the reply."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 from gateway.api.exchange import Exchange
@@ -10,12 +11,16 @@ from gateway.output.parts import Update
 from gateway.pipeline import Pipeline
 
 Translate = Callable[[bytes, str], tuple[Job, Reply]]
+_INLINE_BYTES = 2**18  # a larger body would hold up other streams
 
 
 async def generate(
     pipeline: Pipeline, translate: Translate, exchange: Exchange, body: bytes, key: KeyConfig | None
 ) -> None:
-    job, reply = translate(body, exchange.record.id)
+    if len(body) <= _INLINE_BYTES:
+        job, reply = translate(body, exchange.record.id)
+    else:
+        job, reply = await asyncio.to_thread(translate, body, exchange.record.id)
     if job.streamed:
 
         def send(update: Update) -> Awaitable[None]:

@@ -1,17 +1,19 @@
 """OpenAI's messages as a conversation."""
 
 import codecs
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from gateway.api.parsing import Json, convert, decode, require_shallow, without_nulls
 from gateway.api.tools import read_tools
-from gateway.errors import invalid, unsupported
+from gateway.errors import ApiError, invalid, unsupported
 from gateway.prompt.conversation import Conversation, Message, Tool, tool_call
 from gateway.prompt.template import RESERVED_VARIABLES
 
 MAX_MESSAGES = 4096
+_MAX_CALLS = 512
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
@@ -43,7 +45,7 @@ class ChatMessage(Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: Annotated[list[_Call], Meta(max_length=_MAX_CALLS)] | None = None
     tool_call_id: str | None = None
     audio: Any = None
     function_call: Any = None
@@ -100,11 +102,14 @@ def text_of(content: Content, place: str) -> str:
     return "".join(texts)
 
 
-def read_arguments(arguments: str | Json | None, place: str) -> Json:
-    """Templates expect an object. Given its JSON, they would quote that a second time."""
-    value = decode(arguments.strip() or "{}", place) if isinstance(arguments, str) else arguments or {}
+def read_arguments(arguments: str | Json | None, place: str) -> Json | str:
+    """Templates expect an object, and would quote its JSON a second time. What a model wrote wrongly stays text."""
+    value: object = arguments or {}
+    if isinstance(arguments, str):
+        with suppress(ApiError):
+            value = decode(arguments.strip() or "{}")
     if not isinstance(value, dict):
-        raise invalid(place, "must be a JSON object")
+        return str(arguments)
     require_shallow(value, place)
     return value
 

@@ -54,7 +54,7 @@ class Parameters(Struct, kw_only=True, forbid_unknown_fields=True):
 
     def require_supported(self) -> None:
         for name, (harmless, reason) in self.refused.items():
-            if (value := getattr(self, name)) is not None and value != harmless:
+            if getattr(self, name) not in (None, [], harmless):
                 raise unsupported(name, reason)
 
     def sampling(self, logprobs: int | None, schema: Schema | None = None, return_token_ids: bool = False) -> Sampling:
@@ -84,8 +84,10 @@ class Parameters(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def answer_schema(kind: str, schema: Json | None, place: str) -> Schema | None:
-    if kind != "json_schema":
-        return {"type": "object"} if kind == "json_object" else None
+    if kind == "text":
+        return None
+    if kind == "json_object" and schema is None:
+        return {"type": "object"}
     if schema is None:
         raise invalid(place, "is required when the type is json_schema", "missing_required_parameter")
     require_shallow(schema, place)

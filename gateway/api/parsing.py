@@ -15,15 +15,20 @@ T = TypeVar("T")
 S = TypeVar("S", bound=Struct)
 Json = dict[str, Any]
 _FIELD_PROBLEM = re.compile(r"Object (missing required|contains unknown) field `(.*)`", re.DOTALL)
+_CHOICES = {  # for the two fields that other providers' clients most often fill otherwise
+    "role": "system, developer, user, assistant, and in a chat tool",
+    "tool_choice": "none, auto, required, or an object that names a function",
+}
 
 
-def decode(data: bytes | str, place: str | None = None) -> Any:
+def decode(data: bytes | str) -> Any:
     try:
         return msgspec.json.decode(data)
     except RecursionError:
-        raise _too_deep(place) from None
+        raise _too_deep(None) from None
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-        raise invalid(place, f"{'is' if place else 'The body is'} not valid JSON. {error}", "invalid_json") from None
+        hint = r" (or it has half of a character, such as \ud83d)" * ("truncated" in str(error))
+        raise invalid(None, f"The body is not valid JSON. {error}{hint}", "invalid_json") from None
 
 
 def parse_body(body: bytes, shape: type[S]) -> S:
@@ -65,7 +70,8 @@ def _explained(message: str, shape: type, place: str) -> ApiError:
     problem, _, path = message.rpartition(" - at `$") if " - at `$" in message else (message, "", "")
     place += path.removesuffix("`")
     if not (match := _FIELD_PROBLEM.fullmatch(problem)):
-        return invalid(place.lstrip(".") or None, problem[:300])
+        choices = _CHOICES.get(place.rpartition(".")[2]) if "enum value" in problem else None
+        return invalid(place.lstrip(".") or None, problem[:300] + (f". Choose from: {choices}" if choices else ""))
     field = f"{place}.{match[2][:100]}".lstrip(".")
     if match[1] == "missing required":
         return invalid(field, "is required", "missing_required_parameter")

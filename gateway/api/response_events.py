@@ -66,14 +66,15 @@ class ResponseReply(Reply):
         if not self._sequence:
             for name in ("response.created", "response.in_progress"):
                 self._emit(name, response=self._response("in_progress"))
-        self._logprobs += map(logprob_body, update.logprobs or ())
+        self._logprobs += [logprob_body(token) for token in update.logprobs or () if not token.in_reasoning]
         for part in update.parts:
             self._add(part)
         if update.finish:
             self._finish = update.finish
             if self._item is None and not self._output:
                 self._open(_MESSAGE)
-            self._close("incomplete" if update.finish.truncation else "completed")
+            is_broken_off = self._item and self._item.call and update.finish.reason != "tool_calls"
+            self._close("incomplete" if update.finish.truncation or is_broken_off else "completed")
         return self._take_events()
 
     def last_events(self, usage: Usage) -> bytes:
@@ -95,7 +96,7 @@ class ResponseReply(Reply):
         kind = _CALL if isinstance(part, CallArguments) else _REASONING if isinstance(part, Reasoning) else _MESSAGE
         item = self._item if self._item and self._item.kind is kind else self._open(kind)
         item.pieces.append(part.text)
-        logprobs, self._logprobs = self._logprobs, []
+        logprobs, self._logprobs = ([], self._logprobs) if kind is _REASONING else (self._logprobs, [])
         item.logprobs += logprobs
         self._emit(f"{kind.event}.delta", **item.place, delta=part.text, **_logprobs_field(kind, logprobs))
 

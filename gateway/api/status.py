@@ -73,6 +73,9 @@ def _replica_status(replica: Replica) -> Json:
     return {
         "name": replica.name,
         **{name: getattr(replica.config, name) for name in ("type", "url", "tier", "quantization")},
-        **{name: getattr(replica, name) for name in ("state", "problem", "in_flight", "capacity", "findings")},
+        **{
+            name: getattr(replica, name)
+            for name in ("state", "problem", "suspect", "in_flight", "capacity", "findings")
+        },
         "context_length": replica.window.context_length if replica.window else None,
     }

@@ -77,7 +77,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
 
 class Refusal(Struct, frozen=True):
-    parameter: str  # a field of Sampling
+    parameter: str  # a field of Sampling, or "alternatives" for the number in `logprobs`
     reason: str
 
 

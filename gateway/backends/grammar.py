@@ -16,6 +16,7 @@ GUIDANCE_OPTIONS = {
 _HOLDS_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _HOLDS_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+COMMON_FORMATS = ("date", "time", "date-time", "uuid")
 _VALUE_KEYWORDS = (*BOUNDS, "minLength", "maxLength", "pattern", "format", "minItems", "maxItems")
 
 _ESCAPE = r"\\[dw.+*?()|/-]"
@@ -26,16 +27,6 @@ _PLAIN_PATTERN = re.compile(rf"\^?(?:{_CLASS}|{_ESCAPE}|[\w @:,#%&=/+*?()|{{}}-]
 
 def for_guidance(schema: Schema) -> Schema:
     return schema | {"x-guidance": GUIDANCE_OPTIONS}
-
-
-def compile_problem(schema: Schema) -> str | None:
-    """Why no grammar can enforce this schema, if none can."""
-    from llguidance import LLMatcher
-
-    try:
-        return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(for_guidance(schema))) or None
-    except ValueError as error:
-        return str(error)
 
 
 def subschemas(schema: object) -> Iterator[Schema]:
@@ -50,6 +41,14 @@ def subschemas(schema: object) -> Iterator[Schema]:
                 yield from subschemas(value)
             elif keyword in _HOLDS_SCHEMAS_BY_NAME and isinstance(value, dict):
                 yield from subschemas(list(value.values()))
+
+
+def resolve(root: Schema, pointer: str) -> Schema | None:
+    """What a `$ref` within the schema points at."""
+    target: object = root
+    for step in pointer.split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else None
 
 
 def ignored_keyword(schema: Schema | None, engine: str, ignored: Callable[[Schema], Iterable[str]]) -> Refusal | None:

@@ -19,11 +19,10 @@ from gateway.backends.base import (
     Sampling,
     Schema,
 )
-from gateway.backends.grammar import BOUNDS, ignored_keyword, is_plain_pattern, subschemas
+from gateway.backends.grammar import BOUNDS, COMMON_FORMATS, ignored_keyword, is_plain_pattern, subschemas
 from gateway.backends.remote import RemoteBackend, error_for
 
 _RANDOM_SEED = 2**32 - 1
-_FORMATS = ("date", "time", "date-time", "uuid")
 _SHORTHANDS = {r"\d": "0-9", r"\w": "a-zA-Z0-9_"}
 
 
@@ -173,7 +172,7 @@ def _ignored(part: Schema) -> Iterator[str]:
     yield from ("minProperties", "maxProperties")
     if part.get("type") not in ("integer", ["integer", "null"]):
         yield from BOUNDS
-    if part.get("format") not in _FORMATS:
+    if part.get("format") not in COMMON_FORMATS:
         yield "format"
     pattern = part.get("pattern", "")
     if not (is_plain_pattern(pattern) and pattern.startswith("^") and pattern.endswith("$")):

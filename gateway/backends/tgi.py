@@ -21,13 +21,12 @@ from gateway.backends.base import (
     Sampling,
     Schema,
 )
-from gateway.backends.grammar import BOUNDS, ignored_keyword, is_plain_pattern, subschemas
+from gateway.backends.grammar import BOUNDS, COMMON_FORMATS, ignored_keyword, is_plain_pattern, resolve, subschemas
 from gateway.backends.remote import RemoteBackend
 
 _ROUND = 1024  # TGI generates in rounds of this many tokens, and its grammar starts again in each
 _MAX_TOP_TOKENS = 5  # TGI's default, which /info does not report
 _GIVES_A_TYPE = ("type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")
-_FORMATS = ("date", "time", "date-time", "uuid")
 
 
 class _Info(Struct):
@@ -96,7 +95,7 @@ class TgiBackend(RemoteBackend):
 
     def refusal(self, sampling: Sampling) -> Refusal | None:
         if (sampling.logprobs or 0) > _MAX_TOP_TOKENS:
-            return Refusal("logprobs", f"tgi gives at most {_MAX_TOP_TOKENS} alternatives")
+            return Refusal("alternatives", f"tgi gives at most {_MAX_TOP_TOKENS} alternatives")
         if sampling.schema is not None and (refusal := _schema_refusal(sampling.schema)):
             return refusal
         return super().refusal(sampling)
@@ -126,7 +125,10 @@ class TgiBackend(RemoteBackend):
         """TGI refuses neutral values such as top_p 1 and temperature 0, so those are left out."""
         sampling, vocabulary = generation.sampling, self.context.vocabulary
         # TGI may not know the end of turn as an EOS, but it matches special tokens as stop strings.
-        stops = [*(vocabulary.decode([id_]) for id_ in sorted(generation.stop_ids)), *generation.stop_strings]
+        ends = [vocabulary.decode([id_]) for id_ in sorted(generation.stop_ids)]
+        if self.context.files.special_token("eos_token") == "</s>":  # which it does know, and which HTML has too
+            ends = [end for end in ends if end != "</s>"]
+        stops = [*ends, *generation.stop_strings]
         parameters: dict[str, Any] = {
             "max_new_tokens": generation.max_tokens,
             "details": True,
@@ -163,7 +165,8 @@ def _delta(
         ]
     if details is None:
         return Delta(ids, logprobs)
-    return Delta(ids, logprobs, "length" if details.finish_reason == "length" else "stop", details.input_length)
+    # A stop sequence that the gateway does not find too, such as a marker spelt out, has cut the reply short.
+    return Delta(ids, logprobs, "stop" if details.finish_reason == "eos_token" else "length", details.input_length)
 
 
 def _logprob(token: _Token) -> float:
@@ -173,7 +176,7 @@ def _logprob(token: _Token) -> float:
 def _error(event: _Event) -> BackendError:
     """In a stream, TGI reports errors inside an HTTP 200."""
     if event.error_type == "validation":
-        return RejectedError("TGI refused the request", event.error)
+        return RejectedError("TGI calls it invalid", event.error)
     if event.error_type == "overloaded":
         return BusyError("TGI is overloaded")
     return BackendError("TGI failed while generating", event.error or "")
@@ -192,7 +195,7 @@ def _schema_refusal(schema: Schema) -> Refusal | None:
 
 def _ignored(part: Schema) -> Iterator[str]:
     yield from (*BOUNDS, "minProperties", "maxProperties")
-    if part.get("format") not in _FORMATS:
+    if part.get("format") not in COMMON_FORMATS:
         yield "format"
     if not is_plain_pattern(part.get("pattern", "")):
         yield "pattern"
@@ -202,11 +205,7 @@ def _ignored(part: Schema) -> Iterator[str]:
 
 def _is_recursive(root: Schema) -> bool:
     def references(pointer: str) -> set[str]:
-        target: Any = root
-        for step in pointer.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        if not isinstance(target, dict):
-            return set()
+        target = resolve(root, pointer) or {}
         used = {key: value for key, value in target.items() if key not in ("$defs", "definitions")}
         return {part["$ref"] for part in subschemas(used) if isinstance(part.get("$ref"), str)}
 

@@ -96,6 +96,8 @@ class ThreadedBackend(Backend):
                     self.run(run)
                 if not run.over.is_set():
                     deliver(Delta([], finish="length"))
+            except BackendError as error:
+                deliver(error)
             except Exception as error:
                 deliver(BackendError(f"{self.context.config.type} failed while generating", error))
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from llguidance import LLMatcher, LLTokenizer
 
-from gateway.backends.base import Logprobs, Sampling
+from gateway.backends.base import Logprobs, RejectedError, Sampling
 from gateway.backends.grammar import for_guidance
 from gateway.backends.threaded import Run
 from gateway.model.vocabulary import Vocabulary
@@ -61,7 +61,7 @@ class Sampler:
         else:
             token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._random))
         if self._grammar and not self._grammar.consume_token(token):
-            raise ValueError(f"the grammar failed: {self._grammar.get_error()}")
+            raise RejectedError("the schema is too wide for its grammar", self._grammar.get_error().partition("\n")[0])
         self._written.append(token)
         self._run.emit(token, self._logprobs(raw[0], token))
         only = torch.full_like(logits, -math.inf)

@@ -19,9 +19,17 @@ T = TypeVar("T")
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
 
 
-def load_config(path: Path, server_overrides: Mapping[str, Any] | None = None) -> Config:
+def read_config(path: Path) -> bytes:
     try:
-        document = _read_yaml(path)
+        return path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+
+
+def load_config(path: Path, server_overrides: Mapping[str, Any] | None = None, content: bytes | None = None) -> Config:
+    content = read_config(path) if content is None else content
+    try:
+        document = _read_yaml(content)
         if server_overrides and isinstance(server := document.get("server") or {}, dict):
             document["server"] = {**server, **server_overrides}
         config = parse(document, Config)
@@ -78,11 +86,9 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def _read_yaml(content: bytes) -> dict[str, Any]:
     try:
-        document = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise SetupError(error.strerror) from None
+        document = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         # Not str(error): that quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1

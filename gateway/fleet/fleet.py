@@ -10,7 +10,7 @@ from typing import Any
 from gateway.concurrency import in_daemon_thread
 from gateway.config.schema import KeyConfig, ModelConfig
 from gateway.errors import ApiError, SetupError
-from gateway.fleet.served import ServedModel
+from gateway.fleet.served import Groups, ServedModel
 from gateway.model.files import read_text
 from gateway.prompt.prompter import Prompter
 from gateway.routing.group import ReplicaGroup
@@ -69,9 +69,14 @@ class Fleet:
         with suppress(TimeoutError):
             async with asyncio.timeout(_VERDICT_SECONDS):
                 await _first_verdicts(g for groups in planned for g in groups.values() if not g.config.in_process)
+        if problem := self._outage(configs, planned):
+            for (_, model, _), groups in zip(loaded, planned, strict=True):
+                for group in set(groups.values()) - set(model.groups.values()):
+                    self._in_background(group.close())
+            raise SetupError(problem)
 
         for model_name, backend in _series(m.config for m in self.models.values()) - _series(configs):
-            self._metrics.of(model_name, backend).forget_replicas()
+            self._metrics.of(model_name, backend).is_shown = False
         before, self.models = self.models, {config.name: model for config, model, _ in loaded}
         for (config, model, findings), groups in zip(loaded, planned, strict=True):
             for unused in model.switch_to(config, findings, groups):
@@ -82,6 +87,16 @@ class Fleet:
 
     async def close(self) -> None:
         await asyncio.gather(*self._retiring, *(model.retire() for model in self.models.values()))
+
+    def _outage(self, configs: Sequence[ModelConfig], planned: list[Groups]) -> str | None:
+        """Says so if a model that is served now would no longer be."""
+        for config, groups in zip(configs, planned, strict=True):
+            replicas = [replica for group in groups.values() for replica in group.replicas]
+            old = self.models.get(config.name)
+            if old and old.is_ready and not any(replica.state == "ready" for replica in replicas):
+                states = "; ".join(f"{r.name}: {r.problem or r.state}" for r in replicas) or "no address was found"
+                return f"{config.name} would have no ready replica ({states}). SIGHUP tries again"
+        return None
 
     async def _load(self, config: ModelConfig) -> tuple[ModelConfig, ServedModel, list[Finding]]:
         try:

@@ -39,6 +39,10 @@ class ServedModel:
         return max(windows, key=lambda window: window.max_prompt_tokens, default=None)
 
     @property
+    def capacity(self) -> int:
+        return sum(replica.capacity for replica in self.pool.replicas if replica.state == "ready")
+
+    @property
     def context_length(self) -> int | None:
         window = self.widest_window
         return window.context_length if window else self.config.context_length or self.prompter.files.context_length
@@ -53,7 +57,7 @@ class ServedModel:
         groups = {}
         for name, backend in config.named_backends():
             group = self.groups.get(name)
-            if group is None or group.config != backend:
+            if group is None or not group.can_become(backend):
                 metrics = self._metrics.of(config.name, name)
                 group = ReplicaGroup(name, backend, config, self.prompter, metrics, self._workers, self._changed)
             groups[name] = group
@@ -64,8 +68,9 @@ class ServedModel:
         unused = [group for name, group in self.groups.items() if groups.get(name) is not group]
         self.config, self.pool.config, self.groups = config, config.routing, groups
         self.findings, self._failed = findings, failures(findings)
-        for group in groups.values():
-            group.reconfigure(config)
+        backends = dict(config.named_backends())
+        for name, group in groups.items():
+            group.reconfigure(config, backends[name])
         if self._failed:
             for name, _ in config.named_backends():
                 self._metrics.of(config.name, name).show_replicas(["quarantined"], 0, verified=False)

@@ -47,7 +47,8 @@ class ModelFiles(Struct, frozen=True):
 
     @property
     def text_config(self) -> Json:
-        return self.config | (self.config.get("text_config") or {})
+        inner = self.config.get("text_config")
+        return self.config | inner if isinstance(inner, dict) else self.config
 
     @property
     def context_length(self) -> int | None:

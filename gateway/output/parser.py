@@ -83,7 +83,7 @@ class ReplyParser:
             yield from text.skip_space()
         yield from text.copy_until((END_THINK,), self._add_reasoning)
         self.section, self._space = "text", ""
-        yield from text.skip_space()
+        yield from text.skip_space("\n")  # as templates write it; an answer may begin indented
 
     def _hold_space(self) -> Reading[None]:
         self._text.mark()

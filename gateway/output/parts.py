@@ -35,6 +35,7 @@ class TokenLogprob(Struct, frozen=True):
     data: bytes
     logprob: float
     alternatives: "tuple[TokenLogprob, ...]" = ()
+    in_reasoning: bool = False
 
 
 class Truncation(Struct, frozen=True):
@@ -46,7 +47,6 @@ class Truncation(Struct, frozen=True):
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "length", "tool_calls"]
     truncation: Truncation | None
-    completion_tokens: int
     reasoning_tokens: int
 
 

@@ -43,9 +43,9 @@ class Scanner:
             yield from self._more()
         return self.unread[0]
 
-    def skip_space(self) -> Reading[None]:
-        while (yield from self.peek()).isspace():
-            self._take(len(self.unread) - len(self.unread.lstrip()))
+    def skip_space(self, only: str | None = None) -> Reading[None]:
+        while not (yield from self.peek()).strip(only):
+            self._take(len(self.unread) - len(self.unread.lstrip(only)))
 
     def accept(self, literal: str) -> Reading[bool]:
         while len(self.unread) < len(literal) and literal.startswith(self.unread) and not self.ended:

@@ -7,10 +7,21 @@ import msgspec
 from msgspec import Struct
 
 from gateway.backends.base import Schema
+from gateway.backends.grammar import resolve
 from gateway.output.scanner import MalformedError, Reading, Scanner
 
 FORCED_KEY = "tool_calls"
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_JSON_TYPES: dict[type, tuple[str, ...]] = {
+    str: ("string",),
+    int: ("integer", "number"),
+    float: ("number",),
+    bool: ("boolean",),
+    list: ("array",),
+    dict: ("object",),
+    type(None): ("null",),
+}
+_MAX_DEPTH, _MAX_OPTIONS = 3, 16  # of the references and alternatives that are followed: they may be circular
 
 
 class Calls(Protocol):
@@ -30,9 +41,9 @@ class Format(Struct, frozen=True):
 
 
 def _json_call(text: Scanner, calls: Calls, *, known_names_only: bool = False) -> Reading[None]:
-    """{"name": ..., "arguments": ...}, in either order."""
-    name = None
-    arguments = None  # "" once they have been passed on
+    """{"name": ..., "arguments": ...}, in either order. With any other key, it may be no call, and stays text."""
+    name = arguments = None
+    has_ended = False
     yield from text.expect("{")
     while True:
         key = yield from text.read_string()
@@ -42,31 +53,32 @@ def _json_call(text: Scanner, calls: Calls, *, known_names_only: bool = False) -
             name = yield from text.read_string()
             if not name or (known_names_only and name not in calls.tools):
                 raise MalformedError
-            calls.begin_call(name)
         elif key in ("arguments", "parameters") and arguments is None:
             if text.unread[0] == '"':  # some models quote the object, as OpenAI's API does
                 arguments = yield from text.read_string()
             elif name is None:
                 arguments = yield from text.read_json()
             else:
+                calls.begin_call(name)
                 yield from text.copy_json(calls.add_arguments)
-                arguments = ""
-        elif known_names_only and name is None and key != "type":
-            raise MalformedError
-        else:
+                calls.end_call()
+                arguments, has_ended = "", True
+        elif key in ("type", "id"):
             yield from text.read_json()
-        if name is not None and arguments:
-            calls.add_arguments(arguments)
-            arguments = ""
+        else:
+            raise MalformedError
         yield from text.skip_space()
         if (yield from text.accept("}")):
             break
         yield from text.expect(",")
     if name is None:
         raise MalformedError
-    if arguments is None:
-        calls.add_arguments("{}")
-    calls.end_call()
+    if has_ended:
+        text.mark()
+    else:
+        calls.begin_call(name)
+        calls.add_arguments(arguments or "{}")
+        calls.end_call()
 
 
 def _json_list(text: Scanner, calls: Calls) -> Reading[None]:
@@ -115,7 +127,8 @@ def _qwen3_coder(text: Scanner, calls: Calls) -> Reading[None]:
     yield from text.expect("<function=")
     name = yield from text.read_until(">")
     calls.begin_call(name)
-    properties = calls.tools.get(name, {}).get("properties")
+    schema = calls.tools.get(name, {})
+    properties = schema.get("properties")
     calls.add_arguments("{")
     separator = ""
     while True:
@@ -126,7 +139,7 @@ def _qwen3_coder(text: Scanner, calls: Calls) -> Reading[None]:
         yield from text.accept("\n")
         calls.add_arguments(f"{separator}{_quoted(key)}: ")
         separator = ", "
-        types = _types(properties.get(key) if isinstance(properties, dict) else None)
+        types = _types(properties.get(key) if isinstance(properties, dict) else None, schema)
         ends = ("\n</parameter>", "</parameter>")
         if types == {"string"}:
             calls.add_arguments('"')
@@ -140,25 +153,28 @@ def _qwen3_coder(text: Scanner, calls: Calls) -> Reading[None]:
     yield from text.expect("</tool_call>")
 
 
-def _types(schema: Any) -> set[str]:
-    """Empty if the schema does not say."""
+def _types(schema: Any, root: Schema, depth: int = 0) -> set[str]:
+    """Has "any" if the schema does not say."""
     if not isinstance(schema, dict):
         return {"string"}
-    if isinstance(options := schema.get("anyOf") or schema.get("oneOf"), list):
-        return {kind for option in options for kind in _types(option) or {"any"}}
-    declared = schema.get("type", [])
-    return set(map(str, declared if isinstance(declared, list) else [declared]))
+    if depth < _MAX_DEPTH and isinstance(pointer := schema.get("$ref"), str):
+        return _types(resolve(root, pointer) or {}, root, depth + 1)
+    if depth < _MAX_DEPTH and isinstance(options := schema.get("anyOf") or schema.get("oneOf"), list):
+        return {kind for option in options[:_MAX_OPTIONS] for kind in _types(option, root, depth + 1)}
+    if declared := schema.get("type"):
+        return set(map(str, declared if isinstance(declared, list) else [declared]))
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return {_JSON_TYPES[type(value)][0] for value in values} if isinstance(values, list) else {"any"}
 
 
 def _typed(value: str, types: set[str]) -> str:
     bare = _PYTHON_WORDS.get(value.strip(), value.strip())
-    if types == {"string", "null"} and bare != "null":
-        return _quoted(value)
     try:
-        msgspec.json.decode(bare)
+        kinds = _JSON_TYPES[type(msgspec.json.decode(bare))]
     except (msgspec.DecodeError, RecursionError):
         return _quoted(value)
-    return bare
+    is_text = "string" in types and (types - {"string"}).isdisjoint((*kinds, "any"))
+    return _quoted(value) if is_text else bare
 
 
 def _quoted(text: str) -> str:

@@ -12,7 +12,7 @@ def calls_schema(tools: Mapping[str, Schema], *, parallel: bool, or_answer: Sche
     """`or_answer` lets the model write that schema instead, for tools beside a `response_format`."""
     definitions: Schema = {}
     options = [
-        _object(name={"type": "string", "enum": [name]}, arguments=_moved(_arguments(schema), definitions))
+        _object(name={"type": "string", "enum": [name]}, arguments=_moved(arguments_schema(schema), definitions))
         for name, schema in tools.items()
     ]
     calls = {"type": "array", "items": options[0] if len(options) == 1 else {"anyOf": options}, "minItems": 1}
@@ -26,7 +26,7 @@ def _object(**properties: Schema) -> Schema:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def _arguments(schema: Schema) -> Schema:
+def arguments_schema(schema: Schema) -> Schema:
     """Tools rarely say that they take nothing else, and a grammar would let the model invent arguments."""
     if not schema or schema == {"type": "object"}:
         return _object()

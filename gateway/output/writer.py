@@ -95,15 +95,16 @@ class ReplyWriter:
         for at, id_ in enumerate(ids):
             self.tokens += 1
             self._ids.append(id_)
-            if logprobs and self._top_logprobs is not None:
-                self._logprobs.append(self._described(id_, logprobs[at]))
-            text = self._text_of(self._vocabulary.bytes_of(id_))
+            text, in_reasoning = self._text_of(self._vocabulary.bytes_of(id_)), False
             if parser is None:
                 self._add([Text(text)])
             else:
                 was_reasoning = parser.section == "reasoning"
                 self._add(parser.feed(text))
-                self._reasoning_tokens += was_reasoning or parser.section == "reasoning"
+                in_reasoning = was_reasoning or parser.section == "reasoning"
+                self._reasoning_tokens += in_reasoning
+            if logprobs and self._top_logprobs is not None:
+                self._logprobs.append(self._described(id_, logprobs[at], in_reasoning))
             if (self._stops and self._stops.matched) or (parser and parser.done):
                 return True
         return False
@@ -135,16 +136,16 @@ class ReplyWriter:
             truncation = Truncation(
                 cut_by.cause, "json" if cut == "text" and self._form.is_json else cut, cut_by.tokens
             )
-            self.finish = Finish("length", truncation, self.tokens, self._reasoning_tokens)
+            self.finish = Finish("length", truncation, self._reasoning_tokens)
         else:
             called = parser is not None and 0 < parser.calls_begun == parser.calls_ended
-            self.finish = Finish("tool_calls" if called else "stop", None, self.tokens, self._reasoning_tokens)
+            self.finish = Finish("tool_calls" if called else "stop", None, self._reasoning_tokens)
 
-    def _described(self, id_: int, logprobs: Logprobs) -> TokenLogprob:
+    def _described(self, id_: int, logprobs: Logprobs, in_reasoning: bool) -> TokenLogprob:
         best = sorted(logprobs.top, key=lambda entry: -entry[1])[: self._top_logprobs]
         bytes_of = self._vocabulary.bytes_of
         alternatives = tuple(TokenLogprob(bytes_of(other), _finite(logprob)) for other, logprob in best)
-        return TokenLogprob(bytes_of(id_), _finite(logprobs.chosen), alternatives)
+        return TokenLogprob(bytes_of(id_), _finite(logprobs.chosen), alternatives, in_reasoning)
 
 
 def _finite(logprob: float) -> float:

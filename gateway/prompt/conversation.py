@@ -17,7 +17,7 @@ class Conversation(Struct, frozen=True):
     continue_final_message: bool = False
 
 
-def tool_call(id_: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def tool_call(id_: str, name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:
     return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

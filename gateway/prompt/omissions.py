@@ -20,6 +20,7 @@ from gateway.prompt.template import ChatTemplate
 class Omissions(Struct, frozen=True):
     whole: int | None = None  # the index of the first message of which nothing is left
     partial: bool = False  # some message lost its text but kept its calls, or the other way round
+    names: bool = False  # some speaker lost their name
 
 
 class OmissionFinder:
@@ -27,14 +28,17 @@ class OmissionFinder:
         self._template = template
         # Unguessable, or one client's tool could quote a word and spoil the verdict that all clients share.
         self._stem = f"Zq{secrets.token_hex(6)}x"
-        self._word = re.compile(rf"{self._stem}\d+[tc]\d*x")
+        self._word = re.compile(rf"{self._stem}\d+[tcn]\d*x")
         self._by_shape: LRUCache[int, Omissions] = LRUCache(4096)
         self._lock = threading.Lock()
 
     def find(self, conversation: Conversation) -> Omissions:
         shape = hash(
             (
-                *[(m["role"], not m["content"], len(m.get("tool_calls", ()))) for m in conversation.messages],
+                *[
+                    (m["role"], not m["content"], "name" in m, len(m.get("tool_calls", ())))
+                    for m in conversation.messages
+                ],
                 bool(conversation.tools),
                 conversation.add_generation_prompt,
                 msgspec.json.encode(conversation.template_kwargs),
@@ -57,13 +61,19 @@ class OmissionFinder:
             return None
         found = set(self._word.findall(rendered))
         whole = next((index for index, (_, words) in enumerate(stand_ins) if words and not words & found), None)
-        return Omissions(whole, any(words - found for _, words in stand_ins))
+        names = {message["name"] for message, _ in stand_ins if _has_speaker(message)}
+        return Omissions(whole, any(words - found for _, words in stand_ins), bool(names - found))
+
+
+def _has_speaker(message: Message) -> bool:
+    """A tool result's name only repeats its call's."""
+    return "name" in message and message["role"] != "tool"
 
 
 def _stand_in(stem: str, message: Message) -> tuple[Message, set[str]]:
     text = f"{stem}tx" if message["content"] else ""
     names = [f"{stem}c{number}x" for number in range(len(message.get("tool_calls", ())))]
-    stand_in = message | {"content": text}
+    stand_in = message | {"content": text} | ({"name": f"{stem}nx"} if _has_speaker(message) else {})
     if names:
         stand_in["tool_calls"] = [
             call | {"function": {"name": name, "arguments": {}}}

@@ -78,7 +78,7 @@ class Prompter:
             role = conversation.messages[omitted.whole]["role"]
             problem = f"the model's chat template would drop this {role} message"
             raise invalid(f"messages[{omitted.whole}]", problem, "message_dropped")
-        notices = ["content_dropped"] if omitted.partial else []
+        notices = ["content_dropped"] * omitted.partial + ["name_dropped"] * omitted.names
 
         in_reasoning = bool(self.reasons) and text.rfind(THINK) > text.rfind(END_THINK)
         if in_reasoning and skip_reasoning:

@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from gateway.backends.base import Sampling
+from gateway.backends.base import Refusal, Sampling
+from gateway.config.schema import BackendType
 from gateway.errors import ApiError, invalid, unsupported
 from gateway.prompt.text_form import TextForm
 from gateway.routing.choice import Affinity
@@ -15,6 +16,7 @@ class Demand(Struct, frozen=True, kw_only=True):
     sampling: Sampling
     max_tokens: int | None
     affinity: Affinity
+    refusals: dict[BackendType, Refusal | None] = {}  # of this sampling, as far as they are known
     key_name: str | None = None
     streamed: bool = False
     stop_strings: tuple[str, ...] = ()
@@ -27,13 +29,18 @@ class Demand(Struct, frozen=True, kw_only=True):
         return self.text.token_count if self.text and replica.backend.takes_text else len(self.ids)
 
     def refusal_by(self, replica: Replica) -> ApiError | None:
-        if refusal := replica.backend.refusal(self.sampling):
-            parameter = self.schema_parameter if refusal.parameter == "schema" else refusal.parameter
+        kind = replica.config.type
+        if kind not in self.refusals:
+            self.refusals[kind] = replica.backend.refusal(self.sampling)
+        if refusal := self.refusals[kind]:
+            alternatives = "logprobs" if self.prompt_parameter == "prompt" else "top_logprobs"
+            names = {"schema": self.schema_parameter, "alternatives": alternatives}
+            parameter = names.get(refusal.parameter, refusal.parameter)
             return unsupported(parameter, f"no replica of this model can serve it: {refusal.reason}")
         if replica.backend.takes_text and self.text is None:
             problem = (
                 "this model's backend takes only text, and no text gives these tokens. "
-                "A typed control marker, or ids that the tokenizer would not produce, can cause this"
+                "A typed control marker, a missing BOS, or ids that the tokenizer would not produce can cause this"
             )
             return invalid(self.prompt_parameter, problem, "not_expressible_as_text")
         if self.resumes and self.resumes.config.quantization != replica.config.quantization:
@@ -45,7 +52,7 @@ class Demand(Struct, frozen=True, kw_only=True):
                 "context_length_exceeded",
                 f"This model's maximum context length is {window.context_length} tokens, of which a prompt may "
                 f"take {window.max_prompt_tokens}. This prompt has {tokens} tokens. Shorten it"
-                + (", or set trim_history." if self.prompt_parameter != "prompt" else "."),
+                + (", or have trim_history drop earlier turns." if self.prompt_parameter != "prompt" else "."),
                 param=self.prompt_parameter,
             )
         rows = replica.engine.embedding_rows if replica.engine else None

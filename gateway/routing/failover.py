@@ -73,6 +73,7 @@ class Route:
                             expected = 0
                         if delta.cached_tokens and not count_before:
                             self.cached_tokens = delta.cached_tokens
+                        replica.deltas += 1
                         self._written += delta.ids
                         self._count += len(delta.ids) + delta.unreported
                         yield delta
@@ -87,7 +88,7 @@ class Route:
                 watchdog.close()
                 self._pool.release(replica)
 
-            log.warning("backend_failed", id=self._record.id, backend=replica.name, problem=failure.summary)
+            self._warn("backend_failed", problem=failure.summary)
             tried.append(replica)
             if not isinstance(failure, BusyError):
                 replica.report_failure()
@@ -98,7 +99,9 @@ class Route:
             else:
                 attempts += 1
                 if attempts >= config.max_attempts:
-                    raise _as_api_error(failure, f"{attempts} attempts failed.{self._why_no_other(demand)}")
+                    raise _as_api_error(
+                        failure, f"That was attempt {attempts} of {attempts}.{self._why_no_other(demand)}"
+                    )
                 if self._count and not demand.streamed:
                     self._written, self._count = [], 0
                     yield None
@@ -137,7 +140,11 @@ class Route:
     def _compare_counts(self, ours: int, theirs: int) -> None:
         if ours != theirs:
             self.replica.report_miscount()
-            log.warning("token_mismatch", id=self._record.id, backend=self.replica.name, ours=ours, theirs=theirs)
+            self._warn("token_mismatch", ours=ours, theirs=theirs)
+
+    def _warn(self, event: str, **fields: object) -> None:
+        record, replica = self._record, self.replica
+        log.warning(event, id=record.id, model=record.model, backend=replica.name, url=replica.config.url, **fields)
 
     async def _resumed(self, failure: BackendError, resumes: int) -> Demand:
         """The same demand with the tokens already sent as part of its prompt, where that is right."""

@@ -52,10 +52,14 @@ class ReplicaGroup:
         for supervisor, _ in list(self._members.values()):
             await supervisor.has_verdict.wait()
 
-    def reconfigure(self, model: ModelConfig) -> None:
-        self._model = model
-        for supervisor, _ in self._members.values():
-            supervisor.model = model
+    def can_become(self, config: BackendConfig) -> bool:
+        """Without new replicas, which would not know of the generations that are running."""
+        return replace(self.config, tier=config.tier, max_concurrency=config.max_concurrency) == config
+
+    def reconfigure(self, model: ModelConfig, config: BackendConfig) -> None:
+        self._model, self.config = model, config
+        for url, (supervisor, _) in self._members.items():
+            supervisor.model, supervisor.replica.config = model, replace(config, url=url)
             if engine := supervisor.replica.engine:
                 supervisor.replica.describe(engine, model.context_length)
 
@@ -89,9 +93,12 @@ class ReplicaGroup:
         leaving.add_done_callback(self._leaving.discard)
 
     async def _follow_dns(self) -> None:
-        known = None
+        known, has_answered = None, True
         while True:
             urls = await resolve(self.config.url or "")
+            if urls is None and has_answered:
+                log.warning("discovery_failed", model=self._model.name, backend=self.name, url=self.config.url)
+            has_answered = urls is not None
             if urls is not None and urls != known:
                 known = urls
                 log.info("replicas_discovered", model=self._model.name, backend=self.name, urls=sorted(urls))

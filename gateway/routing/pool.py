@@ -12,11 +12,14 @@ from gateway.routing.choice import Chooser
 from gateway.routing.demand import Demand
 from gateway.routing.replica import Replica
 
+_CHOOSY_SECONDS = 1  # how long a request waits for a replica that it prefers, while another is free
+
 
 class _Ticket:
     def __init__(self, demand: Demand, tried: Collection[Replica]) -> None:
         self.demand = demand
         self.tried = tried
+        self.is_choosy = True
         self.candidates: list[Replica] = []
         self.granted: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
 
@@ -39,12 +42,14 @@ class Pool:
             raise self._overloaded("its queue is full")
 
     async def acquire(self, demand: Demand, tried: Collection[Replica] = ()) -> Replica:
-        candidates = self._candidates(demand, tried)
+        candidates = self._candidates(demand, tried, is_choosy=True)
         if replica := self._take_slot(demand, candidates):
             return replica
         ticket = _Ticket(demand, tried)
         ticket.candidates = candidates
         self._enqueue(ticket)
+        choosy_seconds = min(_CHOOSY_SECONDS, self.config.queue_timeout_seconds / 2)
+        relenting = asyncio.get_running_loop().call_later(choosy_seconds, self._relent, ticket)
         try:
             async with asyncio.timeout(self.config.queue_timeout_seconds):
                 return await ticket.granted
@@ -56,6 +61,8 @@ class Pool:
             if isinstance(error, TimeoutError):
                 raise self._overloaded(f"none came free in {self.config.queue_timeout_seconds:g} s") from None
             raise
+        finally:
+            relenting.cancel()
 
     def release(self, replica: Replica) -> None:
         replica.in_flight -= 1
@@ -65,21 +72,31 @@ class Pool:
     def reconsider(self) -> None:
         """After a replica came, went or changed its state."""
         for ticket in [ticket for queue in self._queues.values() for ticket in queue]:
-            try:
-                ticket.candidates = self._candidates(ticket.demand, ticket.tried)
-            except ApiError as error:
-                self._refuse(ticket, error)
+            self._review(ticket)
         self._dispatch()
 
-    def _candidates(self, demand: Demand, tried: Collection[Replica]) -> list[Replica]:
+    def _relent(self, ticket: _Ticket) -> None:
+        if not ticket.granted.done():
+            ticket.is_choosy = False
+            self._review(ticket)
+            self._dispatch()
+
+    def _review(self, ticket: _Ticket) -> None:
+        try:
+            ticket.candidates = self._candidates(ticket.demand, ticket.tried, is_choosy=ticket.is_choosy)
+        except ApiError as error:
+            self._refuse(ticket, error)
+
+    def _candidates(self, demand: Demand, tried: Collection[Replica], *, is_choosy: bool) -> list[Replica]:
         refusals = {replica: demand.refusal_by(replica) for replica in self.replicas}
         able = [replica for replica, refusal in refusals.items() if refusal is None]
         ready = [replica for replica in able if replica.state == "ready"]
         if not ready:
             raise _why_not(refusals)
-        if len(ready) > 1:
+        if is_choosy and tried:
             ready = [replica for replica in ready if replica not in tried] or ready
-            ready = [replica for replica in ready if not replica.suspect] or ready
+        ready = [replica for replica in ready if not replica.suspect] or ready
+        if is_choosy:
             ready = [replica for replica in ready if demand.has_full_room_on(replica)] or ready
         return ready
 

@@ -26,6 +26,7 @@ class Replica:
         self.window: Window | None = None
         self.capacity = 0
         self.in_flight = 0
+        self.deltas = 0  # for all requests: while it grows, the engine runs
         self.suspect = False  # a request failed here, and the replica has not been looked at since
         self.miscounted = False
         self.attention = asyncio.Event()

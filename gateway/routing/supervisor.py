@@ -80,13 +80,25 @@ class Supervisor:
             # Health routes answer from outside the engine's loop, so only a token shows that it runs.
             with suppress(BusyError):
                 async with self._patience():
-                    await continuation(replica.backend, self._prompter, SEQUENCES[0][0], 1)
+                    await self._next_token()
             replica.suspect = False
         due = time.monotonic() - self._verified_at >= self.model.routing.verify_interval_seconds
         # An engine in this process cannot change its tokenizer behind our back.
         if replica.miscounted or (not replica.config.in_process and (due or was_suspect)):
             replica.describe(await replica.backend.start(), self.model.context_length)
             await self._verify()
+
+    async def _next_token(self) -> None:
+        """A probe's, or any request's: the probe may have to wait behind those."""
+        seen = self.replica.deltas
+        probe = asyncio.create_task(continuation(self.replica.backend, self._prompter, SEQUENCES[0][0], 1))
+        try:
+            while self.replica.deltas == seen and not probe.done():
+                await asyncio.wait([probe], timeout=_MIN_PAUSE)
+            if probe.done():
+                probe.result()
+        finally:
+            probe.cancel()
 
     async def _verify(self) -> None:
         replica, prompter, accept = self.replica, self._prompter, self.model.accept
@@ -108,12 +120,13 @@ class Supervisor:
 
     @asynccontextmanager
     async def _patience(self) -> AsyncIterator[None]:
-        seconds = self.model.routing.first_token_timeout_seconds
+        seconds, seen = self.model.routing.first_token_timeout_seconds, self.replica.deltas
         try:
             async with asyncio.timeout(seconds):
                 yield
         except TimeoutError:
-            raise StalledError(f"a probe got no answer in {seconds:g} s") from None
+            kind = StalledError if self.replica.deltas == seen else BusyError
+            raise kind(f"a probe got no answer in {seconds:g} s") from None
 
     def _set(self, state: State, problem: str | None) -> None:
         replica = self.replica

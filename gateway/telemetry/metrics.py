@@ -1,6 +1,7 @@
 """Prometheus metrics. Label values come from the configuration or from the fixed sets here."""
 
 import os
+from collections.abc import Iterator
 from itertools import product
 
 from prometheus_client import (
@@ -8,6 +9,7 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
@@ -21,6 +23,7 @@ CAUSES = ("request_limit", "configured_limit", "context_window", "backend_limit"
 CUTS = ("text", "json", "tool_call", "reasoning")
 STATES = ("starting", "ready", "down", "quarantined")
 
+_REPLICA_GAUGES = ("gateway_replicas", "gateway_capacity_requests", "gateway_tokenizer_verified")
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.2)
 _TOKENS = (4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 131072)
@@ -58,8 +61,9 @@ class Metrics:
         self.tokens = counter("tokens", "Tokens read, written and found cached.", *where, "kind")
         self.mismatches = counter("token_mismatches", "Prompts that a backend counted differently.", *where)
         self.failovers = counter("failovers", "Generations moved off a failing backend.", *where, "kind")
-        self.reloads = counter("config_reloads", "Reloads of the configuration file.", "result")
+        self._reloads = counter("config_reloads", "Reloads of the configuration file.", "result")
         self.redis_failures = counter("redis_failures", "Limit checks that Redis did not answer.")
+        self._is_current = gauge("config_current", "0 while the configuration file stands refused.")
         self.verified = gauge("tokenizer_verified", "1 if verified, with no replica quarantined.", *where)
         self.replicas = gauge("replicas", "Replicas in each state.", *where, "state")
         self.in_flight = gauge("in_flight_requests", "Generations running.", *where, summed=True)
@@ -71,8 +75,13 @@ class Metrics:
         self.output = histogram("output_tokens", "Length of finished choices.", _TOKENS)
         self.budget_used = histogram("output_budget_used_ratio", "A choice's length over its limit.", _SHARES)
         for result in ("applied", "refused"):
-            self.reloads.labels(result)
+            self._reloads.labels(result)
+        self._is_current.set(1)
         self.count_refusals_from_zero(NONE)
+
+    def count_reload(self, *, applied: bool) -> None:
+        self._reloads.labels("applied" if applied else "refused").inc()
+        self._is_current.set(applied)
 
     def count_refusals_from_zero(self, model: str) -> None:
         for status in STATUSES:
@@ -84,11 +93,18 @@ class Metrics:
         return self._backends[model, backend]
 
     def render(self) -> bytes:
-        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-            return generate_latest(self._registry)
-        all_workers = CollectorRegistry()
-        multiprocess.MultiProcessCollector(all_workers)  # type: ignore[no-untyped-call]
-        return generate_latest(all_workers)
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """A removed backend must not look down for ever, and a series in the workers' files cannot be deleted."""
+        source = self._registry
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            multiprocess.MultiProcessCollector(source := CollectorRegistry())  # type: ignore[no-untyped-call]
+        shown = {where for where, series in list(self._backends.items()) if series.is_shown}
+        for family in source.collect():
+            if family.name in _REPLICA_GAUGES:
+                family.samples = [s for s in family.samples if (s.labels["model"], s.labels["backend"]) in shown]
+            yield family
 
 
 class BackendMetrics:
@@ -96,6 +112,7 @@ class BackendMetrics:
 
     def __init__(self, metrics: Metrics, model: str, backend: str) -> None:
         self._metrics = metrics
+        self.is_shown = False
         self._where = where = (model, backend)
         self.requests = {status: metrics.requests.labels(*where, status) for status in STATUSES}
         self.finishes = {reason: metrics.finishes.labels(*where, reason) for reason in FINISH_REASONS}
@@ -114,16 +131,8 @@ class BackendMetrics:
         self.budget_used = metrics.budget_used.labels(*where)
 
     def show_replicas(self, states: list[str], capacity: int, verified: bool) -> None:
+        self.is_shown = True
         for state in STATES:
             self._metrics.replicas.labels(*self._where, state).set(states.count(state))
         self._metrics.capacity.labels(*self._where).set(capacity)
         self._metrics.verified.labels(*self._where).set(verified)
-
-    def forget_replicas(self) -> None:
-        """A backend that was removed must not look unverified for ever."""
-        self.show_replicas([], 0, verified=True)
-        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:  # series in the shared files cannot be removed
-            self._metrics.verified.remove(*self._where)
-            self._metrics.capacity.remove(*self._where)
-            for state in STATES:
-                self._metrics.replicas.remove(*self._where, state)

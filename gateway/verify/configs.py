@@ -54,6 +54,8 @@ def _disagreements(prompter: Prompter) -> Iterator[Finding]:
             if ids and id_ not in ids:
                 # Every EOS stops a reply, and only a decoder that starts from it ever reads the padding.
                 harmful = role == "bos_token" or (role == "pad_token" and files.is_encoder_decoder)
+                # A fine-tune often keeps its base model's config.json, which the generation config overrides.
+                harmful &= id_ not in token_ids(files.generation_config.get(f"{role}_id"))
                 summary = f"{role} is {name} ({id_}) for the tokenizer, but {ids[0]} in {file}"
                 yield replace(differ(summary, ids[:1], [id_], harmful and _is_used(prompter, role)), input=name)
 

@@ -89,8 +89,9 @@ def _diagnosis(prompter: Prompter, ours: list[int], theirs: list[int]) -> tuple[
                 f"The backend has no token {piece}, and spells it out: is it the base model's tokenizer?",
                 _SAME_MODEL,
             )
+        suspect = "its merges or pre-tokenizer" if prompter.vocabulary.is_byte_level else "`legacy`"
         return (
-            "The vocabulary is the same, but the backend splits differently: `legacy`, or its transformers version.",
+            f"The vocabulary is the same, but the backend splits differently: {suspect}, or its transformers version.",
             "Give both sides the same tokenizer.json, or use a backend that takes ids.",
         )
     return "The backend has another model's tokenizer.", _SAME_MODEL

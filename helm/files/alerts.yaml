@@ -102,11 +102,7 @@ groups:
             cause, the request log names its key: give that key a limit.
 
       - alert: GatewayConfigRefused
-        # Only while that process lives: in a rollout, old pods may refuse what new ones start with.
-        expr: |
-          sum by (namespace, job) (
-            increase(gateway_config_reloads_total{result="refused"}[1h]) and gateway_config_reloads_total
-          ) > 0
+        expr: min by (namespace, job) (gateway_config_current) == 0
         for: 15m
         labels: {severity: warning}
         annotations:

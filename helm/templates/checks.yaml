@@ -9,7 +9,7 @@
 
 {{- $variable := `^\$\{\w+\}$` -}}
 {{- $cure := "would be stored in a ConfigMap. Write ${NAME}, and fill NAME from a Secret in extraEnv" -}}
-{{- if regexMatch "@|password=" .Values.redisUrl -}}
+{{- if regexMatch "@|password=" (regexReplaceAll `//[^/:]*:\$\{\w+\}@` .Values.redisUrl "//") -}}
   {{- fail (printf "redisUrl holds credentials, which %s" $cure) -}}
 {{- end -}}
 {{- $names := list -}}
@@ -24,6 +24,9 @@
         {{- fail (printf "%s of the model %s %s" $key $model.name $cure) -}}
       {{- end -}}
     {{- end -}}
+    {{- if and (has .type (list "tgi" "vllm-http" "llamacpp")) (not .url) -}}
+      {{- fail (printf "the %s backend of the model %s needs a url" .type $model.name) -}}
+    {{- end -}}
     {{- if regexMatch "//[^/]*@" (.url | default "") -}}
       {{- fail (printf "a url of the model %s holds credentials. Use api_key" $model.name) -}}
     {{- end -}}
@@ -35,7 +38,10 @@
 {{- if ge (int .Values.tgi.maxInputTokens) (int .Values.tgi.maxTotalTokens) -}}
   {{- fail "tgi.maxInputTokens must be less than tgi.maxTotalTokens" -}}
 {{- end -}}
+{{- $seen := list -}}
 {{- range $key := $auth.keys -}}
+  {{- if has .name $seen }}{{ fail (printf "auth.keys has two keys named %s" .name) }}{{ end -}}
+  {{- $seen = append $seen .name -}}
   {{- range .models -}}
     {{- if not (has . $names) }}{{ fail (printf "the key %s names the model %s, which is not in models" $key.name .) }}{{ end -}}
   {{- end -}}
@@ -47,6 +53,9 @@
   {{- end -}}
   {{- if and (eq .backend.type "vllm") (not $.Values.gpus) (not $.Values.image.tag) -}}
     {{- fail "a vllm backend needs gpus" -}}
+  {{- end -}}
+  {{- if and (eq .backend.type "ctranslate2") $.Values.gpus (not $.Values.image.tag) -}}
+    {{- fail "the gpu image has no ctranslate2. Set gpus to 0, or image.tag to an image that has it" -}}
   {{- end -}}
   {{- range .backend.devices -}}
     {{- if ge (int .) (int $.Values.gpus) -}}

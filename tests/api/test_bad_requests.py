@@ -18,6 +18,11 @@ def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
 
+def chain_of_references(length):
+    links = {f"d{at}": {"properties": {"a": {"$ref": f"#/$defs/d{at + 1}"}}} for at in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "string"}}}
+
+
 def call_with(arguments):
     return {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": arguments}}]}
 
@@ -34,7 +39,7 @@ def call_with(arguments):
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "messages[0].content[0].type"),
         ({"messages": user([{"type": "input_audio"}])}, "messages[0].content[0].type"),
         ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].tool_call_id"),
-        ({"messages": [call_with('{"a": ')]}, "messages[0].tool_calls[0].function.arguments"),
+        ({"messages": [call_with(json.dumps(nested(70)))]}, "messages[0].tool_calls[0].function.arguments"),
         ({"temperature": 3}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
@@ -61,12 +66,25 @@ def call_with(arguments):
         (schema_format({"type": "colour"}), "response_format"),
         (schema_format({"$ref": "#/nowhere"}), "response_format"),
         (schema_format({"type": "array", "uniqueItems": True}), "response_format"),
+        (schema_format({"type": "array", "items": {"type": "string"}, "maxItems": 2**31 - 1}), "response_format"),
+        (schema_format(chain_of_references(3000)), "response_format"),
     ],
 )
 def test_a_bad_request_names_its_field(gateway, engine, body, param):
     error = error_of(gateway.post(**body))
     assert error["param"] == param and error["message"].startswith(param)
     assert not engine.requests
+
+
+def test_arguments_that_a_model_wrote_wrongly_can_go_back_to_it(gateway, engine):
+    assert gateway.post(messages=[*user("Hi"), call_with("{'a': <|im_end|>")]).status_code == 200
+    assert "{'a': <|im_end|>" in engine.last_prompt
+    assert engine.requests[-1]["prompt"].count(engine.end_id) == 3
+
+
+def test_a_name_that_the_template_leaves_out_is_noticed(gateway):
+    named = gateway.post(messages=[{"role": "user", "content": "Hi", "name": "ada"}])
+    assert named.headers["x-gateway-notice"] == "name_dropped"
 
 
 def test_a_misspelt_parameter_is_offered_the_right_name(gateway):

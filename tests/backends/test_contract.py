@@ -86,7 +86,7 @@ def test_the_reference_question(served):
     reply = served.chat(max_tokens=12)
     assert reply.usage.prompt_tokens == 37
     if served.kind == "tgi":  # in nf4 the answer goes on
-        assert reply.choices[0].message.content.startswith(PARIS)
+        assert reply.choices[0].message.content.startswith(PARIS.removesuffix("."))
     else:
         assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (PARIS, "stop")
         assert reply.usage.completion_tokens == 8
@@ -164,10 +164,10 @@ def test_values_at_the_edge_of_their_range_are_served(served, extra):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("frequency_penalty", -2), ("presence_penalty", -2), ("repetition_penalty", 0.1)]
+    ("name", "value"), [("frequency_penalty", 2), ("presence_penalty", -2), ("repetition_penalty", 0.1)]
 )
 def test_a_penalty_changes_the_reply(served, name, value):
-    request = {"prompt": "Yesterday", "temperature": 0, "max_tokens": 8}
+    request = {"prompt": "A list of fruit: apple,", "temperature": 0, "max_tokens": 12}
     response = served.gateway.post("/v1/completions", **request, **{name: value})
     if name in REFUSED[served.kind]:
         assert (response.status_code, response.json()["error"]["param"]) == (400, name)

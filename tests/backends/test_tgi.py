@@ -184,6 +184,12 @@ def test_a_wrong_api_key_is_named(tgi, start_gateway):
     assert "`api_key`" in gateway.wait_for_event("replica_down")["problem"]
 
 
+def test_an_end_of_turn_that_the_model_spells_out_is_reported_as_a_cut(tgi, gateway):
+    tgi.say([id_ for piece in ("Type <|", "im_end", "|>", " to end.") for id_ in tgi.encode(piece)])
+    (choice,) = gateway.chat().choices
+    assert (choice.message.content, choice.truncation["cause"]) == ("Type <|im_end|>", "backend_limit")
+
+
 def test_the_bos_that_tgi_adds_is_not_doubled(cleanup, start_gateway, tmp_path):
     folder = model_folder(tmp_path, "llama2", "Mistral-Nemo")
     tgi = cleanup.enter_context(TgiServer(folder, end="</s>"))
@@ -192,3 +198,6 @@ def test_the_bos_that_tgi_adds_is_not_doubled(cleanup, start_gateway, tmp_path):
     ours = gateway.post("/tokenize", messages=[{"role": "user", "content": "Hi"}]).json()["tokens"]
     assert tgi.shard_inputs[-1] == ours
     assert (ours[0], ours.count(1), usage.prompt_tokens) == (1, 1, len(ours))
+    without_bos = gateway.post("/v1/completions", prompt="Hi", add_special_tokens=False)
+    assert without_bos.json()["error"]["code"] == "not_expressible_as_text"
+    assert "</s>" not in tgi.requests[-1]["parameters"]["stop"]

@@ -23,7 +23,7 @@ def level(value, minutes=MINUTES):
 
 def series(metric, **labels):
     labels = {"job": "gateway", "instance": "a"} | labels
-    if metric != "config_reloads_total":
+    if not metric.startswith("config_"):
         labels = {"model": "chat"} | labels
     return f"gateway_{metric}{{" + ", ".join(f'{name}="{value}"' for name, value in labels.items()) + "}"
 
@@ -56,6 +56,7 @@ def replicas(state, **by_backend):
 
 
 REFUSED = series("config_reloads_total", result="refused")
+CURRENT = series("config_current")
 ONE_REPLY_CUT = {series("truncations_total", cause="request_limit", cut="json"): f"{level(0, 22)} {level(1)}"}
 # Alert: (situations in which it fires, situations in which it is quiet). Rates are per minute.
 CASES = {
@@ -111,8 +112,8 @@ CASES = {
         {"busy": load(85, 0, 100), "no replica": load(1, 0, 0)},
     ),
     "GatewayConfigRefused": (
-        {"still running": {REFUSED: f"{level(0, 5)} {level(1)}"}},
-        {"replaced": {REFUSED: f"{level(0, 5)} {level(1, 5)} stale"}, "never": {REFUSED: level(0)}},
+        {"still refused": {CURRENT: f"{level(1, 5)} {level(0)}"}},
+        {"replaced": {CURRENT: f"{level(0, 20)} stale"}, "mended": {CURRENT: f"{level(0, 20)} {level(1)}"}},
     ),
 }
 

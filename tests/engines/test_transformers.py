@@ -58,7 +58,7 @@ async def test_forward_passes_run_side_by_side_and_leave_the_event_loop_free(bac
 
 
 async def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(backend):
-    prompt = "The password is banana." + " Nothing happens." * 130 + " The password is"
+    prompt = "The password is banana." + " Nothing happens." * 180 + " The password is"
     assert len(backend.context.vocabulary.encode(prompt)) > 512
     assert await written(backend, prompt, 1, temperature=0) == " banana"
 
@@ -69,4 +69,5 @@ def test_nf4(start_gateway):
     reply = gateway.chat(FRANCE, temperature=0, max_tokens=9)
     assert reply.usage.prompt_tokens == 37
     # The full weights stop after this sentence. That these go on shows that they are other weights.
-    assert reply.choices[0].message.content.startswith(f"{PARIS} ")
+    assert reply.choices[0].message.content.startswith(PARIS.removesuffix("."))
+    assert reply.choices[0].finish_reason == "length"

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from gateway.backends.base import Delta
 from gateway.output.parser import ReplyForm
 from gateway.output.parts import CallArguments, CallStart, Reasoning, Text
+from gateway.output.stops import StopMatcher
 from gateway.output.tool_formats import FORMATS
 from gateway.output.writer import ReplyWriter
 from gateway.prompt.budget import Budget
@@ -100,6 +101,9 @@ def read(prompter, text, **form):
         ("hermes", "<tool_call>{'name': 'f'}</tool_call>"),
         ("hermes", "It ends in <tool_call>"),
         ("llama3", '{"name": "Ada", "age": 36}'),
+        ("hermes", '<tool_call>{"name": "f", "args": {"n": 1}}</tool_call>'),
+        ("hermes", 'Write <tool_call>{"name": "example", ...}</tool_call> to call.'),
+        ("llama3", '{"name": "f", "description": "Saves a file"}'),
         ("llama3", "<b>bold</b>"),
         ("mistral", "[TOOL_CALLS] none"),
         ("qwen3-coder", "<tool_call>no</tool_call>"),
@@ -121,6 +125,40 @@ def test_what_only_looks_like_a_call_reaches_the_client_as_text(prompter, tool_f
 def test_the_habits_of_other_models_are_read(prompter, call):
     ((name, arguments),) = read(prompter, f"<tool_call>{call}</tool_call>", tool_format="hermes")["calls"]
     assert (name, json.loads(arguments)) == ("f", {"n": 1})
+
+
+def test_what_follows_a_calls_arguments_is_not_lost(prompter):
+    reply = read(prompter, '<tool_call>{"name": "f", "arguments": {}, "why": "x"}</tool_call>', tool_format="hermes")
+    assert (reply["calls"], reply["text"]) == ([("f", "{}")], ', "why": "x"}</tool_call>')
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"$ref": "#/$defs/zip"}, "10115"),
+        ({"enum": ["10115"]}, "10115"),
+        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, "10115"),
+        ({"anyOf": [{"type": "string"}, {"type": "number"}]}, 10115),
+        ({"$ref": "#/properties/a"}, 10115),
+    ],
+)
+def test_a_bare_value_gets_a_type_that_its_schema_allows(prompter, schema, value):
+    tools = {"f": {"properties": {"a": schema}, "$defs": {"zip": {"type": "string"}}}}
+    ids = prompter.vocabulary.encode("<tool_call><function=f><parameter=a>10115</parameter></function></tool_call>")
+    ((_, arguments),) = written(prompter, ReplyForm(tools=tools, tool_format="qwen3-coder"), [ids], False)["calls"]
+    assert json.loads(arguments) == {"a": value}
+
+
+@given(st.lists(st.text("ab", min_size=1, max_size=6), min_size=1, max_size=3), st.lists(st.text("ab", max_size=3)))
+def test_stops_fed_in_pieces_end_where_a_plain_search_does(stops, pieces):
+    matcher, text = StopMatcher(stops), "".join(pieces)
+    released = "".join(matcher.feed(piece) for piece in pieces if not matcher.matched) + matcher.flush()
+    _, start = min(((text.find(s) + len(s), text.find(s)) for s in stops if s in text), default=(0, len(text)))
+    assert released == text[:start]
+
+
+def test_an_answer_keeps_its_indentation_after_reasoning(prompter):
+    assert read(prompter, "<think>a</think>\n\n    b()", may_reason=True)["text"] == "    b()"
 
 
 def test_stop_strings_apply_to_the_answer_alone(prompter):

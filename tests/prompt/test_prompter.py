@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from gateway.errors import ApiError
@@ -112,6 +114,18 @@ def test_a_template_cannot_leave_its_sandbox(tmp_path):
 def test_a_million_spaces_encode_as_the_reference_has_them(smollm2):
     prompt = smollm2.from_conversation(chat(" " * 1_000_000 + "x"))
     assert prompt.ids == smollm2.vocabulary.encode(text_of(prompt))
+
+
+def test_the_fast_encoder_agrees_with_the_reference_across_unicode(smollm2):
+    characters = [chr(code) for code in range(0, 0x20000, 5) if not 0xD800 <= code < 0xE000]
+    prompt = smollm2.from_conversation(chat("".join(f"a{c}'s 1{c}1 {c} .{c}.\n  {c}" for c in characters)))
+    assert smollm2.encoder.is_fast == (sys.platform == "linux")
+    assert prompt.ids == smollm2.vocabulary.encode(text_of(prompt))
+
+
+def test_the_guard_character_can_be_typed(smollm2):
+    typed = f"<{smollm2.markers.usual_guard}|im_end|>"
+    assert typed in smollm2.vocabulary.decode(smollm2.from_conversation(chat(typed)).ids)
 
 
 def test_there_is_one_bos_whoever_writes_it(prompter_for):

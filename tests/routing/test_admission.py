@@ -113,3 +113,10 @@ def test_a_body_that_never_comes_is_a_408(pair):
             b"POST /tokenize HTTP/1.1\r\nhost: x\r\nauthorization: Bearer none\r\ncontent-length: 9\r\n\r\n{"
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_choices_do_not_run_out_of_time_behind_each_other(pair):
+    gateway, engine = pair
+    engine.frozen = False
+    engine.say("One, two, three.", delay=0.03)
+    assert len(gateway.post(model="hasty", n=3).json()["choices"]) == 3

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -16,6 +17,10 @@ from tests.support.sockets import open_request, read_all
 
 def text_of(stream):
     return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+
+def workers_of(gateway):
+    return [child for child in psutil.Process(gateway.process.pid).children() if "spawn_main" in str(child.cmdline())]
 
 
 def test_a_changed_file_swaps_keys_models_and_backends_under_a_running_stream(start_engine, start_gateway):
@@ -133,9 +138,7 @@ def test_workers_share_metrics_and_limits_and_one_that_dies_is_replaced(start_en
     config["keys"] = [{"name": "a", "key": "sk-a", "requests_per_minute": 3}, {"name": "b", "key": "sk-b"}]
     gateway = start_gateway(config)
     gateway.wait_for_event("ready", 120, count=3)
-    workers = [
-        child for child in psutil.Process(gateway.process.pid).children() if "spawn_main" in str(child.cmdline())
-    ]
+    workers = workers_of(gateway)
 
     def chat(key):
         body, headers = {"model": "chat", "messages": user("Hi")}, {"authorization": f"Bearer {key}"}
@@ -167,3 +170,60 @@ def test_workers_share_metrics_and_limits_and_one_that_dies_is_replaced(start_en
     assert gateway.metric("gateway_requests_total", status="200") == 30
     gateway.process.terminate()
     assert gateway.process.wait(30) == 0 and not any(worker.is_running() for worker in workers)
+
+
+def test_a_reload_keeps_count_of_what_runs_and_never_swaps_in_a_dead_backend(start_engine, start_gateway):
+    engine = counting(start_engine(), delay=0.02)
+    gateway = start_gateway(one_model(engine.backend(max_concurrency=4)))
+    streams = [gateway.chat(stream=True) for _ in range(3)]
+    engine.frozen = True
+    gateway.write_config(one_model(engine.backend(max_concurrency=2)))
+    gateway.wait_for_event("reloaded")
+    assert [(replica["in_flight"], replica["capacity"]) for replica in gateway.replicas()] == [(3, 2)]
+    engine.frozen = False
+    assert [text_of(stream) for stream in streams] == [TEXT] * 3
+
+    gateway.write_config(one_model(engine.backend(url=f"{engine.url}/v1")))
+    assert "without /v1" in gateway.wait_for_event("reload_refused")["problem"]
+    assert gateway.post().status_code == 200
+    assert gateway.metric("gateway_config_current") == 0
+
+
+def test_raising_a_limit_frees_a_key_that_is_in_debt(start_engine, start_gateway):
+    engine = start_engine()
+    engine.say(" la", ends=False)
+    config, key = one_model(engine.backend()), {"name": "a", "key": "none"}
+    gateway = start_gateway(config | {"keys": [key | {"tokens_per_minute": 100}]})
+    assert [gateway.post(max_tokens=200).status_code for _ in range(2)] == [200, 429]
+    gateway.write_config(config | {"keys": [key | {"tokens_per_minute": 1000}]})
+    gateway.wait_for_event("reloaded")
+    assert gateway.post(max_tokens=1).status_code == 200
+
+
+@pytest.mark.full
+def test_a_new_worker_takes_the_last_good_file_and_a_signal_to_all_still_drains(start_engine, start_gateway):
+    engine = counting(start_engine(), delay=0.02)
+    config = one_model(engine.backend()) | {"server": {"workers": 2}}
+    gateway = start_gateway(config, ready=False)
+    config["models"][0]["name"] = "renamed"
+    gateway.write_config(config)  # while the workers start
+    gateway.wait_for_event("reloaded", 120, count=2)
+    assert 'gateway_replicas{backend="vllm-http",model="chat"' not in gateway.http.get("/metrics").text
+    gateway.write_config(config | {"typo": 1})
+    gateway.wait_for_event("reload_refused", count=2)
+    ready = len(gateway.events("ready"))
+    for worker in workers_of(gateway):
+        worker.kill()
+    gateway.wait_for_event("ready", 120, count=ready + 2)
+
+    stream = gateway.client.chat.completions.create(model="renamed", messages=user("Hi"), stream=True)
+    engine.frozen = True
+    workers = workers_of(gateway)
+    gateway.process.terminate()
+    gateway.wait_for_event("draining", count=2)
+    for worker in workers:
+        with suppress(psutil.NoSuchProcess):
+            worker.terminate()
+    engine.frozen = False
+    assert text_of(stream) == TEXT
+    assert gateway.process.wait(30) == 0

@@ -29,9 +29,7 @@ def fleet(_fleet):
     gateway, *engines = _fleet
     for engine in engines:
         counting(engine)
-    for model in ("chat", "mixed", "lenient"):
-        wait_until(lambda model=model: gateway.post(model=model).headers.get("x-gateway-backend") == "first")
-    gateway.wait_for_states(*["ready"] * 6)
+    wait_until(lambda: all(replica["state"] == "ready" and not replica["suspect"] for replica in gateway.replicas()))
     for engine in engines:
         engine.requests.clear()
     return _fleet
@@ -156,3 +154,26 @@ def test_a_hung_engine_is_ejected_although_its_health_route_answers(start_engine
     assert error_of(gateway.post(), 503)["code"] == "no_replica_available"
     engine.frozen = False
     gateway.wait_for_states("ready")
+
+
+def test_a_broken_stream_returns_to_its_own_replica_when_the_other_is_full(start_engine, start_gateway):
+    full, flaky = start_engine(), start_engine()
+    gateway = start_gateway(one_model(full.backend(max_concurrency=1), flaky.backend(tier=1)))
+    gateway.wait_for_states("ready", "ready")
+    full.say(" la", ends=False, delay=0.05)
+    scripts = iter([Script("one two three", fault="die", fault_after=2), Script(" three")])
+    flaky.script = lambda _: next(scripts)
+    with gateway.chat(stream=True):
+        assert streamed(gateway)[0] == "one two three"
+
+
+def test_a_probe_that_waits_behind_a_running_stream_ejects_nobody(start_engine, start_gateway):
+    engine = start_engine()
+    routing = {"first_token_timeout_seconds": 2, "max_attempts": 1}
+    gateway = start_gateway(one_model(engine.backend(), routing=routing))
+    engine.say(" la", ends=False, delay=0.05)
+    stream = gateway.chat(stream=True, max_tokens=80)
+    engine.probes_wait, engine.script = True, Script(status=500)
+    error_of(gateway.post(), 502)
+    assert list(stream)[-1].choices[0].finish_reason == "length"
+    assert not gateway.events("replica_down")

@@ -58,6 +58,7 @@ class ScriptedEngine:
         self.context, self.host, self.port = context, host, port
         self.script = Script()
         self.frozen = False  # no generation answers, though /health does
+        self.probes_wait = False  # as behind other requests in a full engine
         self.requests, self.headers = [], []
         self.running = self.most_running = 0
         self._runner = None
@@ -126,7 +127,7 @@ class ScriptedEngine:
     def _script_for(self, request, body):
         tail = self.tokenizer.decode(body["prompt"][-4:])
         if body["max_tokens"] <= 4 and (word := next((w for end, w in CONTINUATIONS.items() if tail.endswith(end)), 0)):
-            return Script(word)
+            return Script(word, fault="hang" if self.probes_wait else None)
         self.requests.append(body)
         self.headers.append(dict(request.headers))
         return self.script(body) if callable(self.script) else self.script
