@@ -175,11 +175,11 @@ def check_template(prompter: Prompter) -> Finding:
             if role != "system":
                 cause = "It has no branch for that role, or renders only the last message."
                 return Finding("template", "failed", f"the template {gaps[-1]}", _rendered(prompter), None, cause, fix)
+    causes = ["It has no place for that role. A request with such a message gets a 400."] * bool(gaps)
     opened, closed = (template.attempt(replace(chat_probe(), add_generation_prompt=on)) for on in (True, False))
     if opened == closed and (ending := prompter.end_of_turn) and (opened or "").rstrip().endswith(ending):
-        cause = "It ignores add_generation_prompt, so the model has to write the turn's opening itself."
-        return Finding("template", "warning", "the template never opens the assistant's turn", opened, None, cause, fix)
+        gaps.append("never opens the assistant's turn")
+        causes.append("It ignores add_generation_prompt, so the model has to write the turn's opening itself.")
     if gaps:
-        cause = "It has no place for that role. A request with such a message gets a 400."
-        return Finding("template", "warning", f"the template {' and '.join(gaps)}", cause=cause, fix=fix)
+        return Finding("template", "warning", f"the template {' and '.join(gaps)}", cause=" ".join(causes), fix=fix)
     return Finding("template", "passed", "every role reaches the prompt")

@@ -163,12 +163,10 @@ def test_values_at_the_edge_of_their_range_are_served(served, extra):
         assert reply.usage.completion_tokens == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("frequency_penalty", 2), ("presence_penalty", -2), ("repetition_penalty", 0.1)]
-)
-def test_a_penalty_changes_the_reply(served, name, value):
-    request = {"prompt": "A list of fruit: apple,", "temperature": 0, "max_tokens": 12}
-    response = served.gateway.post("/v1/completions", **request, **{name: value})
+@pytest.mark.parametrize("name", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
+def test_a_penalty_changes_the_reply(served, name):
+    request = {"prompt": "red green red green red", "temperature": 0, "max_tokens": 6}
+    response = served.gateway.post("/v1/completions", **request, **{name: 2})
     if name in REFUSED[served.kind]:
         assert (response.status_code, response.json()["error"]["param"]) == (400, name)
     else:
