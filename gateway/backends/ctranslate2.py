@@ -75,7 +75,7 @@ class CTranslate2Backend(ThreadedBackend):
             "beam_size": 1,
             "callback": on_step,
             "end_token": sorted(generation.stop_ids) or None,
-            "sampling_topk": sampling.top_k if sampling.temperature else 1,
+            "sampling_topk": min(sampling.top_k, len(self._pieces)) if sampling.temperature else 1,
             "sampling_topp": sampling.top_p,
             "sampling_temperature": sampling.temperature or 1,
             "repetition_penalty": sampling.repetition_penalty,

@@ -66,6 +66,7 @@ class LlamaCppBackend(RemoteBackend):
     # Its stream has no event for a token that ends inside a character, so no id or logprob either.
     # Its frequency and presence penalties count the prompt too: not OpenAI's.
     cannot_honour = ("logprobs", "return_token_ids", "frequency_penalty", "presence_penalty")
+    keeps_connections = False  # it promises to, and closes each one after a stream, under the next request
 
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)

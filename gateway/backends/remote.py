@@ -29,6 +29,7 @@ class RemoteBackend(Backend):
     """Probes go through httpx. Generations use the aiohttp session under it, at half the CPU."""
 
     health_path: ClassVar[str] = "/health"
+    keeps_connections: ClassVar[bool] = True
 
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
@@ -36,9 +37,10 @@ class RemoteBackend(Backend):
         self._headers = {"content-type": "application/json"}
         if context.config.api_key:
             self._headers["authorization"] = f"Bearer {context.config.api_key}"
+        # Admission bounds the connections. uvicorn, under vLLM, closes idle ones after 5 s.
+        reuse: dict[str, Any] = {"keepalive_timeout": 4} if self.keeps_connections else {"force_close": True}
         self._session = aiohttp.ClientSession(
-            # Admission bounds the connections. uvicorn, under vLLM, closes idle ones after 5 s.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            connector=aiohttp.TCPConnector(limit=0, **reuse),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             skip_auto_headers=("accept-encoding",),

@@ -29,7 +29,7 @@ REFUSED = {
     "llamacpp": {"logprobs", "return_token_ids", *PENALTIES},
     "ctranslate2": {"seed", "logit_bias", "logprobs", "min_p", "json_object", "json_schema", "tools", *PENALTIES},
 }
-PARAMETER_OF = {"json_object": "response_format", "json_schema": "response_format", "tools": "tool_choice"}
+PARAMETER_OF = {"json_object": "response_format", "json_schema": "response_format"}
 FAST = ("transformers", "tgi")
 
 

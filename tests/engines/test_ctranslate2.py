@@ -20,7 +20,7 @@ T5 = "google/flan-t5-small"
 def converted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("t5") / "converted"
     converter = [sys.executable, "-m", "ctranslate2.converters.transformers"]
-    subprocess.run([*converter, "--model", T5, "--output_dir", folder, "--quantization", "int8"], check=True)
+    subprocess.run([*converter, "--model", T5, "--output_dir", folder], check=True)
     return folder
 
 

@@ -85,7 +85,7 @@ def test_a_failure_outranks_what_could_not_run_and_every_model_is_reported(tmp_p
 
 @pytest.mark.full
 def test_only_the_weights_show_another_models_tokenizer_on_an_engine_in_process(tmp_path):
-    wrong = model_folder(tmp_path, "openllama", None)
+    wrong = model_folder(tmp_path, "openllama", "Qwen2.5")
     result = run_command("verify", "--model", SMOLLM2, "--tokenizer", wrong, "--backend", "transformers", "--json")
     (model,) = json.loads(result.stdout)["models"]
     findings = model["findings"] + model["replicas"][0]["findings"]
