@@ -68,5 +68,6 @@ def test_a_grammar_that_the_server_would_drop_is_refused(gateway):
 
 
 def test_no_request_goes_down_a_connection_that_the_server_is_closing(gateway):
-    assert len(gateway.post("/v1/completions", prompt="a", max_tokens=1, n=40).json()["choices"]) == 40
+    reply = gateway.post("/v1/completions", prompt="a", temperature=0, max_tokens=1, n=40)
+    assert len(reply.json()["choices"]) == 40
     assert not gateway.events("backend_failed")
