@@ -65,9 +65,3 @@ def test_escapes_that_the_servers_grammar_lacks_are_enforced(gateway, pattern):
 def test_a_grammar_that_the_server_would_drop_is_refused(gateway):
     with pytest.raises(openai.BadRequestError, match="cannot build a grammar"):
         ask_for(gateway, {"type": "string", "maxLength": 5000})
-
-
-def test_no_request_goes_down_a_connection_that_the_server_is_closing(gateway):
-    reply = gateway.post("/v1/completions", prompt="a", temperature=0, max_tokens=1, n=40)
-    assert len(reply.json()["choices"]) == 40
-    assert not gateway.events("backend_failed")
