@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
 
@@ -18,12 +19,15 @@ from gateway.routing.failover import Route
 from gateway.telemetry.record import RequestRecord
 
 Deliver = Callable[[Update], Awaitable[None]]
+# Each may hold a word cache of the fast encoder's, or a process that tries a grammar, so their number bounds memory.
+_PLANNING_THREADS = 4
 
 
 class Pipeline:
     def __init__(self, fleet: Fleet, limits: Limits) -> None:
         self._fleet = fleet
         self._limits = limits
+        self._planners = ThreadPoolExecutor(_PLANNING_THREADS, "plan")
 
     async def run(self, job: Job, key: KeyConfig | None, record: RequestRecord, deliver: Deliver) -> Usage:
         """Delivers a streamed choice as it grows, and an unstreamed one as a single update."""
@@ -38,7 +42,7 @@ class Pipeline:
             if is_quick(job, model):
                 plan = make_plan(job, model, record.key)
             else:
-                plan = await asyncio.to_thread(make_plan, job, model, record.key)
+                plan = await asyncio.wrap_future(self._planners.submit(make_plan, job, model, record.key))
             record.notices.update(plan.notices)
             await self._limits.admit_tokens(key, plan.prompt_tokens, record.headers)
             reserved = plan.prompt_tokens
