@@ -41,6 +41,7 @@ class Exchange:
         self._task = None
         if self._watcher:
             self._watcher.cancel()
+            self._watcher = None  # its traceback holds this exchange, and a cycle would wait long for the collector
 
     async def read_body(self, limit: int) -> bytes:
         """From then on, a client that leaves interrupts the request."""
