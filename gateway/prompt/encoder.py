@@ -117,8 +117,8 @@ class Encoder:
         texts = [*probes.TEXTS, "".join(map(chr, range(0x250)))]
         texts += [f"{text} {marker}\n {text}{marker}{text}" for text in ("a", "") for marker in self._aliases]
         texts += [f"a{text} {text}b" for text in self._vocabulary.added.values()]
-        for text in texts:
-            aliased = self._markers.pattern.sub(lambda match: self._aliases[match[0]], text)
-            if encode(aliased) != self._vocabulary.encode(text):
-                return None
-        return encode
+        aliased = [self._markers.pattern.sub(lambda match: self._aliases[match[0]], text) for text in texts]
+        with suppress(ValueError):  # it may refuse a byte that has no token
+            if list(map(encode, aliased)) == list(map(self._vocabulary.encode, texts)):
+                return encode
+        return None

@@ -5,7 +5,7 @@ import pytest
 from gateway.errors import ApiError
 from gateway.prompt.conversation import Conversation, tool_call
 from gateway.prompt.template import PROBE_TOOL
-from tests.support.folders import add_tokens, load_prompter, model_folder, read, write
+from tests.support.folders import add_tokens, edited, load_prompter, model_folder, read, write
 
 FLAN_T5 = "google/flan-t5-small"
 
@@ -121,6 +121,16 @@ def test_the_fast_encoder_agrees_with_the_reference_across_unicode(smollm2):
     prompt = smollm2.from_conversation(chat("".join(f"a{c}'s 1{c}1 {c} .{c}.\n  {c}" for c in characters)))
     assert smollm2.encoder.is_fast == (sys.platform == "linux")
     assert prompt.ids == smollm2.vocabulary.encode(text_of(prompt))
+
+
+def test_a_tokenizer_on_which_the_fast_encoder_raises_is_served_without_it(tmp_path):
+    folder = model_folder(tmp_path, "smollm2", None)
+    with edited(folder, "tokenizer.json") as spec:  # in this form it refuses the bytes that SmolLM2 has no token for
+        spec["pre_tokenizer"] = spec["pre_tokenizer"]["pretokenizers"][-1]
+    prompter = load_prompter(folder, serving=True)
+    prompt = prompter.from_conversation(chat("a\x04b"))
+    assert not prompter.encoder.is_fast
+    assert prompt.ids == prompter.vocabulary.encode(text_of(prompt))
 
 
 def test_the_guard_character_can_be_typed(smollm2):
