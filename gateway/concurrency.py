@@ -2,59 +2,57 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Self, TypeVar
 
 T = TypeVar("T")
 
 
 class Watchdog:
-    """Times out each of many waits with one timer, where `asyncio.timeout` would set and cancel one each."""
+    """Times out each of a task's many waits with one timer, where `asyncio.timeout` would set and cancel one each."""
 
-    __slots__ = ("_deadline", "_expired", "_loop", "_timer", "_timer_due", "_waiter")
+    __slots__ = ("_deadline", "_expired", "_loop", "_task", "_timer", "_timer_due", "is_waiting")
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        task = asyncio.current_task()
+        assert task is not None
+        self.is_waiting = False  # cleared by the task when what it expected has come
+        self._task, self._loop = task, task.get_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._waiter: asyncio.Task[Any] | None = None
         self._deadline = self._timer_due = 0.0
         self._expired = False
 
-    async def wait(self, awaitable: Awaitable[T], seconds: float) -> T:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
+            raise TimeoutError from None
+
+    def expect_within(self, seconds: float) -> None:
+        self.is_waiting = True
         self._deadline = self._loop.time() + seconds
         if self._timer is None or self._deadline < self._timer_due:
             self._arm()
-        task = self._waiter = asyncio.current_task()
-        try:
-            return await awaitable
-        except asyncio.CancelledError:
-            if self._expired and task is not None and task.uncancel() == 0:
-                raise TimeoutError from None
-            raise
-        finally:
-            self._waiter = None
-            self._expired = False
-
-    def close(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
 
     def _arm(self) -> None:
-        self.close()
+        if self._timer is not None:
+            self._timer.cancel()
         self._timer_due = self._deadline
         self._timer = self._loop.call_at(self._deadline, self._check)
 
     def _check(self) -> None:
         self._timer = None
-        if self._waiter is None:
+        if not self.is_waiting:
             return
         if self._deadline > self._timer_due:
             self._arm()
         else:
             self._expired = True
-            self._waiter.cancel()
+            self._task.cancel()
 
 
 async def in_daemon_thread(work: Callable[[], T]) -> T:

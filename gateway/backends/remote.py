@@ -1,5 +1,6 @@
 """What every backend behind a URL shares: one connection pool, event streams, and error translation."""
 
+import re
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, ClassVar, TypeVar
@@ -23,6 +24,8 @@ T = TypeVar("T")
 _CONNECT_SECONDS = 5
 _PROBE_SECONDS = 10
 _MAX_EVENT_BYTES = 16 * 2**20
+
+_ONE_EVENT = re.compile(rb"data:([^\n]*)\n\n").fullmatch  # what nearly every read holds
 
 
 class RemoteBackend(Backend):
@@ -128,6 +131,8 @@ class Call:
         received = await self._response.content.readany()
         if not received:
             raise BackendError("the stream ended before its last event")
+        if not self._partial and (alone := _ONE_EVENT(received)):
+            return [alone[1]]
         *lines, self._partial = (self._partial + received).split(b"\n")
         if len(self._partial) > _MAX_EVENT_BYTES:
             raise BackendError("an event of the stream has no end")

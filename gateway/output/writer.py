@@ -45,15 +45,16 @@ class ReplyWriter:
 
     def feed(self, delta: Delta, budget: Budget) -> None:
         self.tokens += delta.unreported
-        ids = delta.ids[: max(0, budget.tokens - self.tokens)]
+        room = budget.tokens - self.tokens
+        if self._is_plain and len(delta.ids) < room and not delta.finish and self._stop_ids.isdisjoint(delta.ids):
+            self._write_plainly(delta.ids)  # nearly every token
+            return
+        ids = delta.ids[: max(0, room)]
         complete = len(ids) == len(delta.ids)
         end = self._stop_token_at(ids, complete and delta.finish == "stop")
         written = ids if end is None else ids[:end]
         if self._is_plain:
-            self.tokens += len(written)
-            self._ids += written
-            if text := self._text_of(b"".join(map(self._vocabulary.bytes_of, written))):
-                self._parts.append(Text(text))
+            self._write_plainly(written)
         elif self._write_singly(written, delta.logprobs):
             self._end(None)
             return
@@ -88,6 +89,13 @@ class ReplyWriter:
         if self._strips_space and data:
             data, self._strips_space = data.removeprefix(b" "), False
         return self._decode(data)
+
+    def _write_plainly(self, ids: list[int]) -> None:
+        self.tokens += len(ids)
+        self._ids += ids
+        bytes_of = self._vocabulary.bytes_of
+        if text := self._text_of(bytes_of(ids[0]) if len(ids) == 1 else b"".join(map(bytes_of, ids))):
+            self._parts.append(Text(text))
 
     def _write_singly(self, ids: list[int], logprobs: list[Logprobs] | None) -> bool:
         """Token by token, so that usage ends at the very token that completes a stop. True if one did."""

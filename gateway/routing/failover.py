@@ -56,7 +56,6 @@ class Route:
         config, demand = self._pool.config, self._demand
         tried: list[Replica] = []
         attempts = resumes = 0
-        watchdog = Watchdog()
         replica = await self._pool.acquire(demand)
         while True:
             count_before = self._count
@@ -65,18 +64,21 @@ class Route:
                 patience = config.first_token_timeout_seconds
                 if not generation.streamed:
                     patience += config.token_timeout_seconds * generation.max_tokens / _TOKENS_PER_TIMEOUT
-                async with aclosing(replica.backend.generate(generation)) as deltas:
-                    while (delta := await watchdog.wait(anext(deltas, None), patience)) is not None:
-                        patience = config.token_timeout_seconds
-                        if expected and delta.prompt_tokens is not None:
-                            self._compare_counts(expected, delta.prompt_tokens)
-                            expected = 0
-                        if delta.cached_tokens and not count_before:
-                            self.cached_tokens = delta.cached_tokens
-                        replica.deltas += 1
-                        self._written += delta.ids
-                        self._count += len(delta.ids) + delta.unreported
-                        yield delta
+                with Watchdog() as watchdog:
+                    watchdog.expect_within(patience)
+                    async with aclosing(replica.backend.generate(generation)) as deltas:
+                        async for delta in deltas:
+                            watchdog.is_waiting = False  # a slow client is no stall of the backend's
+                            if expected and delta.prompt_tokens is not None:
+                                self._compare_counts(expected, delta.prompt_tokens)
+                                expected = 0
+                            if delta.cached_tokens and not count_before:
+                                self.cached_tokens = delta.cached_tokens
+                            replica.deltas += 1
+                            self._written += delta.ids
+                            self._count += len(delta.ids) + delta.unreported
+                            yield delta
+                            watchdog.expect_within(patience := config.token_timeout_seconds)
                 failure = BackendError("the stream ended before its last event")
             except RejectedError as error:
                 raise invalid(None, f"The backend refused the request. {error}", "backend_rejected") from None
@@ -85,7 +87,6 @@ class Route:
             except BackendError as error:
                 failure = error
             finally:
-                watchdog.close()
                 self._pool.release(replica)
 
             self._warn("backend_failed", problem=failure.summary)
