@@ -16,7 +16,7 @@ run: install
 	$(BIN)/gateway serve $(ARGS)
 
 test: install
-	$(BIN)/pytest -m 'not full' $(ARGS)
+	$(BIN)/pytest -m 'not full' -n 2 --dist loadfile $(ARGS)
 
 test-full: install
 	$(BIN)/pytest $(ARGS)
