@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TWO_PROCESSES := -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: install run test test-full lint
 
@@ -16,10 +17,10 @@ run: install
 	$(BIN)/gateway serve $(ARGS)
 
 test: install
-	$(BIN)/pytest -m 'not full' -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m 'not full' $(TWO_PROCESSES) $(ARGS)
 
 test-full: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(TWO_PROCESSES) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,6 +12,16 @@ from tests.support.scripted import ScriptedEngine
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# Container images set this. Every server that a test starts would compile its libraries anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share servers share a process: those of one file, or of one backend in the contract suite."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}/{item.path.stem}"))
 
 
 @pytest.fixture

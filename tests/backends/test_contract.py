@@ -59,7 +59,11 @@ class Served:
         return sum(sum(p.cpu_times()[:2]) for p in (processes[:1] if self.kind == "tgi" else processes))
 
 
-@pytest.fixture(scope="module", params=[pytest.param(k, marks=() if k in FAST else pytest.mark.full) for k in REFUSED])
+def marked(kind):
+    return pytest.param(kind, marks=[pytest.mark.xdist_group(kind), *([] if kind in FAST else [pytest.mark.full])])
+
+
+@pytest.fixture(scope="module", params=[marked(kind) for kind in REFUSED])
 def served(request, tmp_path_factory):
     kind, folder = request.param, tmp_path_factory.mktemp(request.param)
     backend, options, pid = {"type": kind}, {"env": engines.ONE_THREAD}, None
