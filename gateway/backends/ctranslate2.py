@@ -7,7 +7,8 @@ from typing import Any
 
 from gateway.backends.base import BackendContext, EngineInfo
 from gateway.backends.threaded import Run, ThreadedBackend
-from gateway.model.files import locate, read_json, read_optional_json, read_text
+from gateway.model.files import read_json, read_optional_json, read_text
+from gateway.model.hub import commit_of, locate
 
 
 class CTranslate2Backend(ThreadedBackend):
@@ -47,6 +48,7 @@ class CTranslate2Backend(ThreadedBackend):
 
         source, revision = self.context.weights
         folder = locate(source, revision)
+        revision = commit_of(source, folder)
         if "architectures" not in read_optional_json(folder / "config.json"):
             return folder if Path(source).is_dir() else Path(snapshot_download(source, revision=revision))
         quantization = self.context.config.quantization

@@ -1,4 +1,4 @@
-"""Finds and reads the small files of a model, from a folder or the Hub."""
+"""Reads the small files of a model."""
 
 import json
 import re
@@ -10,22 +10,10 @@ from msgspec import Struct
 
 from gateway.config.schema import ModelConfig
 from gateway.errors import SetupError
+from gateway.model.hub import SENTENCEPIECE, commit_of, locate
 
 T = TypeVar("T")
 Json = dict[str, Any]
-
-_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.j*",
-    "additional_chat_templates/*.jinja",
-    *_SENTENCEPIECE,
-]
 
 
 class ModelFiles(Struct, frozen=True):
@@ -39,6 +27,7 @@ class ModelFiles(Struct, frozen=True):
     templates: dict[str, str]  # by name: "default", and perhaps "tool_use"
     sentencepiece: Path | None
     default_tokens: dict[str, str] = {}  # by role, as tokenizer.model names them
+    commit: str | None = None  # of a model on the Hub
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -86,7 +75,7 @@ def read_model_files(model: ModelConfig) -> ModelFiles:
         templates = {"default": read_text(Path(model.chat_template))}
     else:
         templates = _templates_in(folder) or _templates_in(model_folder)
-    sentencepiece = next((folder / name for name in _SENTENCEPIECE if (folder / name).is_file()), None)
+    sentencepiece = next((folder / name for name in SENTENCEPIECE if (folder / name).is_file()), None)
     default_tokens = {}
     if sentencepiece and not (folder / "tokenizer.json").is_file():
         from gateway.model.sentencepiece import own_special_tokens
@@ -101,38 +90,8 @@ def read_model_files(model: ModelConfig) -> ModelFiles:
         templates=templates,
         sentencepiece=sentencepiece,
         default_tokens=default_tokens,
+        commit=commit_of(model.model, model_folder),
     )
-
-
-def locate(source: str, revision: str | None) -> Path:
-    if Path(source).is_dir():
-        return Path(source)
-    if Path(source).is_file():
-        raise SetupError(f"{source} is a file. Give the folder that holds it")
-    if source.startswith((".", "/")):
-        raise SetupError(f"{source}: no such folder")
-    return _download(source, revision)
-
-
-def _download(repo: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars():  # one would break into the log at every start, cached or not
-            return Path(snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
-    except errors.GatedRepoError:
-        problem = f"is gated. Accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        problem = f"has no revision `{revision}`"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "is neither a folder nor a model on the Hub. Check the name; if it is private, set HF_TOKEN"
-    except Exception as error:  # the client lets the errors of its HTTP library through
-        problem = (
-            "is not in the cache, and the Hub did not give it. Check the name, the network and HF_TOKEN "
-            f"({str(error).strip().partition(chr(10))[0]})"
-        )
-    raise SetupError(f"{repo} {problem}")
 
 
 class _NamedTemplate(Struct):

@@ -12,6 +12,7 @@ from gateway.backends.vllm import engine_arguments
 from gateway.config.load import load_config
 from tests.support import needs
 from tests.support.engines import with_vllm
+from tests.support.folders import load_prompter
 from tests.support.process import run_command
 
 EXAMPLES = sorted((needs.ROOT / "config").glob("*.yaml"))
@@ -28,8 +29,9 @@ def test_an_example_passes_the_check(path):
 def test_vllm_accepts_the_arguments_of_the_a100_presets(monkeypatch):
     for name, value in KEYS.items():
         monkeypatch.setenv(name, value)
+    files = load_prompter(needs.SMOLLM2).files  # in place of each preset's own
     arguments = [
-        engine_arguments(BackendContext(backend, model, None, None))
+        engine_arguments(BackendContext(backend, model, files, None))
         for path in EXAMPLES
         for model in load_config(path).models
         for backend in model.backends

@@ -12,6 +12,7 @@ import yaml
 from huggingface_hub import snapshot_download
 
 from tests.support import needs
+from tests.support.folders import smollm2_commit
 from tests.support.process import Gateway, one_model, user
 
 TARGET = os.environ.get("IMAGE_TARGET", "slim")
@@ -35,7 +36,8 @@ def test_the_image_serves_a_chat_as_its_own_user_and_drains(container, start_eng
     embedded = TARGET == "cpu"
     wanted = ["*.json", "*.safetensors"] if embedded else ["*.json"]
     mounted = tmp_path / "mounted"
-    shutil.copytree(snapshot_download(needs.SMOLLM2, allow_patterns=wanted, ignore_patterns="*/*"), mounted / "model")
+    model = snapshot_download(needs.SMOLLM2, revision=smollm2_commit(), allow_patterns=wanted, ignore_patterns="*/*")
+    shutil.copytree(model, mounted / "model")
     if embedded:
         backend = {"type": "transformers"}
     else:

@@ -1,6 +1,7 @@
 """The embedded engine: its threads, its seeds and nf4."""
 
 import asyncio
+import re
 import threading
 from contextlib import aclosing
 
@@ -28,6 +29,12 @@ def backend():
     asyncio.run(backend.start())
     yield backend
     asyncio.run(backend.close())
+
+
+def test_the_weights_come_from_the_commit_of_the_tokenizer(backend):
+    commit = backend.context.files.tokenizer_folder.name
+    assert re.fullmatch("[0-9a-f]{40}", commit)
+    assert backend.context.weights == (SMOLLM2, commit)
 
 
 async def written(backend, prompt="A random word:", tokens=6, **sampling):

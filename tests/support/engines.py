@@ -10,6 +10,7 @@ import httpx
 import psutil
 
 from tests.support import needs
+from tests.support.folders import smollm2_commit
 from tests.support.needs import SMOLLM2
 from tests.support.process import free_port, wait_until
 
@@ -106,4 +107,5 @@ def vllm_server(folder):
     env = vllm_environment()
     flags = [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in VLLM_ON_CPU.items()]
     command = [f"{env['VIRTUAL_ENV']}/bin/vllm", "serve", SMOLLM2, *flags, "--enable-prompt-tokens-details"]
+    command += ["--revision", smollm2_commit()]
     return EngineServer("vllm-http", command, folder, env)

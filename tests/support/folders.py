@@ -10,6 +10,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from gateway.config.schema import ModelConfig
+from gateway.model.hub import locate
 from gateway.prompt.prompter import Prompter
 from tests.support import needs
 
@@ -42,6 +43,11 @@ def template_name(part):
 def end_of_turn(template):
     """For `ScriptedEngine(folder, end=...)`."""
     return TEMPLATES[template_name(template)][1]
+
+
+def smollm2_commit():
+    """For what loads the weights without the gateway."""
+    return locate(needs.SMOLLM2, None).name
 
 
 def copy_tokenizer(tmp_path, tokenizer):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gateway.model.files import locate
+from gateway.model.hub import locate
 from gateway.prompt.conversation import Conversation
 from gateway.verify.files import verify_files
 from tests.support import needs

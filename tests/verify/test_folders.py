@@ -117,28 +117,34 @@ def test_a_broken_folder_gets_a_message_that_names_the_cause(folder, files, word
         load_prompter(folder)
 
 
+_COMMIT = "a" * 40
+
+
 class _Hub(BaseHTTPRequestHandler):
     """Anyone may list `team/gated`, as on the real Hub, and only a token gets its files."""
 
     def do_GET(self):
-        path, commit = self.path.partition("?")[0], "a" * 40
+        path = self.path.partition("?")[0]
         files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
         if "/team/gated" not in path:
             return self._reply(401, {"x-error-code": "RepoNotFound"})
-        if path.endswith("/revision/v9"):
+        if "/v9" in path:
             return self._reply(404, {"x-error-code": "RevisionNotFound"})
         if "/tree/" in path:
+            if _COMMIT not in path:
+                return self._reply(404, {})
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files.items()
             ]
             return self._reply(200, {}, json.dumps(tree).encode())
         if path.startswith("/api/"):
-            about = {"id": "team/gated", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            about = {"id": "team/gated", "sha": self.server.described}
             return self._reply(200, {}, json.dumps(about).encode())
         if self.headers.get("authorization") != "Bearer accepted":
             return self._reply(401, {"x-error-code": "GatedRepo"})
-        data = files[path.rpartition("/")[2]]
-        return self._reply(200, {"x-repo-commit": commit, "etag": _oid(data)}, data)
+        if (data := files.get(path.rpartition("/")[2])) is None:
+            return self._reply(404, {"x-repo-commit": _COMMIT, "x-error-code": "EntryNotFound"})
+        return self._reply(200, {"x-repo-commit": _COMMIT, "etag": _oid(data)}, data)
 
     do_HEAD = do_GET
 
@@ -159,21 +165,26 @@ def _oid(data):
 
 
 @pytest.fixture
-def verify_on_hub(folder, tmp_path):
+def hub(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as hub:
-        hub.folder = folder
+        hub.folder, hub.described = folder, _COMMIT
         threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
-        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
-
-        def verify(model, variables=None, **settings):
-            entry = {"name": "chat", "model": model, "backends": [{"type": "tgi", "url": env["HF_ENDPOINT"]}]}
-            write(tmp_path, "gateway.yaml", {"models": [entry | settings]})
-            arguments = ["--config", tmp_path / "gateway.yaml"] if settings else ["--model", model]
-            return run_command("verify", *arguments, env=env | (variables or {}))
-
-        yield verify
+        yield hub
         hub.shutdown()
+
+
+@pytest.fixture
+def verify_on_hub(hub, tmp_path):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
+
+    def verify(model, variables=None, **settings):
+        entry = {"name": "chat", "model": model, "backends": [{"type": "tgi", "url": env["HF_ENDPOINT"]}]}
+        write(tmp_path, "gateway.yaml", {"models": [entry | settings]})
+        arguments = ["--config", tmp_path / "gateway.yaml"] if settings else ["--model", model]
+        return run_command("verify", *arguments, env=env | (variables or {}))
+
+    return verify
 
 
 @pytest.mark.full
@@ -196,3 +207,20 @@ def test_what_the_hub_lacks_is_named(verify_on_hub, model, settings, words):
     result = verify_on_hub(model, **settings)
     assert result.returncode == 2
     assert words in result.stderr
+
+
+@pytest.mark.full
+def test_a_mirror_whose_description_is_older_than_its_files_is_read(hub, verify_on_hub, folder):
+    write(folder, "config.json", {"max_position_embeddings": 4096})
+    hub.described = "b" * 40
+    assert verify_on_hub("team/gated", {"HF_TOKEN": "accepted"}).returncode == 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("has_config", [True, False])
+def test_a_model_that_was_downloaded_loads_offline(verify_on_hub, folder, has_config):
+    write(folder, "config.json", {"max_position_embeddings": 4096})
+    if not has_config:
+        (folder / "config.json").unlink()
+    assert verify_on_hub("team/gated", {"HF_TOKEN": "accepted"}).returncode == 0
+    assert verify_on_hub("team/gated", {"HF_HUB_OFFLINE": "1"}).returncode == 0
