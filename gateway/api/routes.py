@@ -55,11 +55,18 @@ def create_api(fleet: Fleet, limits: Limits, traffic: Traffic, metrics: Metrics)
 
 def _error_response(request: AnyRequest, error: Exception) -> Response[Json]:
     if isinstance(error, HTTPException) and error.status_code == 404:
-        message = f"There is no route {request.scope['path'][:200]}. The OpenAI SDK's base URL ends in /v1."
-        error = ApiError(404, "unknown_url", message)
+        error = _unknown_url(request.scope["path"])
     elif isinstance(error, HTTPException) and error.status_code < 500:
         error = ApiError(error.status_code, "invalid_request", error.detail, headers=error.headers)
     elif not isinstance(error, ApiError):
         log_internal_error(error)
         error = internal_error()
     return Response(error_body(error), status_code=error.status, headers=error.headers)
+
+
+def _unknown_url(path: str) -> ApiError:
+    if path.startswith("/v1/"):
+        hint = "Under /v1 are /chat/completions, /completions, /responses and /models."
+    else:
+        hint = "The OpenAI SDK's base URL ends in /v1, and the page for a browser is /ui."
+    return ApiError(404, "unknown_url", f"There is no route {path[:200]}. {hint}")

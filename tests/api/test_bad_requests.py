@@ -110,8 +110,16 @@ def test_a_large_body_is_refused_before_it_is_sent(gateway):
     assert error_of(chunked, 413)["code"] == "request_too_large"
 
 
-def test_other_routes_and_methods_get_openais_error_body(gateway):
-    assert "/v1" in error_of(gateway.http.post("/chat/completions"), 404)["message"]
+@pytest.mark.parametrize(
+    ("path", "hint"), [("/chat/completions", "ends in /v1"), ("/", "/ui"), ("/v1/embeddings", "/responses")]
+)
+def test_an_unknown_route_says_where_to_go(gateway, path, hint):
+    error = error_of(gateway.http.post(path), 404)
+    assert error["code"] == "unknown_url"
+    assert hint in error["message"]
+
+
+def test_other_methods_get_openais_error_body(gateway):
     assert error_of(gateway.http.get("/v1/chat/completions"), 405)["code"] == "method_not_allowed"
     assert error_of(gateway.http.post("/v1/models"), 405)["type"] == "invalid_request_error"
 
