@@ -1,9 +1,14 @@
 """Shows text that others wrote, so that it can neither hide itself nor command the terminal."""
 
+import sys
+from io import TextIOWrapper
+from typing import cast
+
 from rich.console import Console
 
 
 def new_console() -> Console:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")  # for a locale that is not UTF-8
     return Console(markup=False, emoji=False, highlight=False)
 
 

@@ -132,3 +132,10 @@ def test_tokens_names_what_is_wrong_with_its_input(arguments, words):
     result = run_command("tokens", *arguments)
     assert result.returncode == 2
     assert words in result.stderr
+
+
+def test_what_the_terminal_cannot_show_is_spelt_out():
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    result = run_command("tokens", "--model", SMOLLM2, "café", env=ascii_only)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert r"\xe9" in result.stdout
