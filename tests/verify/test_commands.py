@@ -3,12 +3,13 @@
 import json
 import os
 import re
+import socket
 
 import pytest
 
 from tests.support.folders import load_prompter, model_folder, read, write
 from tests.support.needs import SMOLLM2
-from tests.support.process import free_port, one_model, run_command, user
+from tests.support.process import one_model, run_command, user
 
 ESCAPE = "\x1b]0;title\x07"
 
@@ -23,8 +24,12 @@ def verify_config(tmp_path, config, *arguments):
     return run_command("verify", "--config", tmp_path / "gateway.yaml", *arguments)
 
 
+@pytest.fixture
 def nobody():
-    return {"type": "tgi", "url": f"http://127.0.0.1:{free_port()}"}
+    """A backend that refuses connections, on a port that no other test can take meanwhile."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield {"type": "tgi", "url": f"http://127.0.0.1:{held.getsockname()[1]}"}
 
 
 def test_warnings_exit_0_and_what_was_skipped_never_reads_passed():
@@ -54,8 +59,8 @@ def test_pins_are_written_kept_and_catch_a_swapped_tokenizer(tmp_path, llama):
     assert "\x1b" not in result.stdout
 
 
-def test_pins_are_written_beside_the_configuration_though_a_replica_is_away(tmp_path, llama):
-    config = one_model(nobody(), model=str(llama), pins="pins/chat.json")
+def test_pins_are_written_beside_the_configuration_though_a_replica_is_away(tmp_path, llama, nobody):
+    config = one_model(nobody, model=str(llama), pins="pins/chat.json")
     result = verify_config(tmp_path, config, "--write-pins", "--json")
     report = json.loads(result.stdout)
     (model,) = report["models"]
@@ -65,7 +70,7 @@ def test_pins_are_written_beside_the_configuration_though_a_replica_is_away(tmp_
     assert [(replica["state"], replica["findings"]) for replica in model["replicas"]] == [("down", [])]
 
 
-def test_a_failure_outranks_what_could_not_run_and_every_model_is_reported(tmp_path, llama):
+def test_a_failure_outranks_what_could_not_run_and_every_model_is_reported(tmp_path, llama, nobody):
     settings = {
         "faulty": {"chat_template": "chatml"},
         "absent": {"model": "./absent"},
@@ -73,7 +78,7 @@ def test_a_failure_outranks_what_could_not_run_and_every_model_is_reported(tmp_p
         "mispinned": {"pins": "bad.json"},
     }
     write(tmp_path, "bad.json", [{"text": "Hi", "ids": "6324"}])
-    models = [{"name": name, "model": str(llama), "backends": [nobody()]} | each for name, each in settings.items()]
+    models = [{"name": name, "model": str(llama), "backends": [nobody]} | each for name, each in settings.items()]
     result = verify_config(tmp_path, {"models": models}, "--json")
     faulty, absent, unpinned, mispinned = json.loads(result.stdout)["models"]
     assert result.returncode == 1
