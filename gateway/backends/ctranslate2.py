@@ -48,11 +48,11 @@ class CTranslate2Backend(ThreadedBackend):
 
         source, revision = self.context.weights
         folder = locate(source, revision)
-        revision = commit_of(source, folder)
+        commit = commit_of(source, folder)
         if "architectures" not in read_optional_json(folder / "config.json"):
-            return folder if Path(source).is_dir() else Path(snapshot_download(source, revision=revision))
+            return Path(snapshot_download(source, revision=commit)) if commit else folder
         quantization = self.context.config.quantization
-        stamps = [path.stat().st_mtime_ns for path in sorted(folder.iterdir())] if Path(source).is_dir() else []
+        stamps = [] if commit else [path.stat().st_mtime_ns for path in sorted(folder.iterdir())]
         digest = hashlib.sha256(repr((folder, stamps, quantization)).encode()).hexdigest()[:16]
         converted = cached_assets_path("verbatim-gateway", "ctranslate2", "models") / digest
         if not converted.is_dir():
@@ -60,7 +60,7 @@ class CTranslate2Backend(ThreadedBackend):
 
             with tempfile.TemporaryDirectory(dir=converted.parent) as scratch:
                 output = Path(scratch) / "model"
-                TransformersConverter(source, revision=revision).convert(str(output), quantization=quantization)
+                TransformersConverter(source, revision=commit).convert(str(output), quantization=quantization)
                 output.rename(converted)
         return converted
 

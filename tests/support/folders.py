@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from gateway.config.schema import ModelConfig
-from gateway.model.hub import locate
+from gateway.model.hub import commit_of, locate
 from gateway.prompt.prompter import Prompter
 from tests.support import needs
 
@@ -47,7 +47,7 @@ def end_of_turn(template):
 
 def smollm2_commit():
     """For what loads the weights without the gateway."""
-    return locate(needs.SMOLLM2, None).name
+    return commit_of(needs.SMOLLM2, locate(needs.SMOLLM2, None))
 
 
 def copy_tokenizer(tmp_path, tokenizer):
