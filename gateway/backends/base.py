@@ -118,7 +118,7 @@ class BackendContext(Struct, frozen=True):
     def weights(self) -> tuple[str, str | None]:
         """The folder or Hub id that an in-process engine loads, and its revision.
 
-        That is the tokenizer's commit: a branch may have moved by the time an engine restarts.
+        That is the commit of the model's files: a branch may have moved by the time an engine restarts.
         """
         return (self.config.model, None) if self.config.model else (self.model.model, self.files.commit)
 
