@@ -12,7 +12,7 @@ import aiohttp
 import click
 import uvloop
 
-from bench import chaos, compare, embeddings, engine, flood, footprint, long_prompt, overload, routing
+from bench import against, chaos, compare, embeddings, engine, flood, footprint, long_prompt, overload, routing
 from bench.contenders import CONTENDERS
 from bench.loops.measure import loops
 from bench.process import TOOLS, BenchError
@@ -22,10 +22,10 @@ from bench.workloads import WORKLOADS
 
 F = TypeVar("F", bound=Callable[..., Any])
 _OPEN_FILES = 16_384
-_CHARTED = "ABCE"  # the others vary these
+_CHARTED = ("short-chat", "stream", "growing-chat", "agent")  # the others vary these
 
 
-def _some_of(flags: str, choices: Iterable[str], default: Iterable[str] = ()) -> Callable[[F], F]:
+def _some_of(flags: str, choices: Iterable[str]) -> Callable[[F], F]:
     known = list(choices)
 
     def parse(_context: click.Context, _option: click.Parameter, value: str) -> list[str]:
@@ -35,7 +35,7 @@ def _some_of(flags: str, choices: Iterable[str], default: Iterable[str] = ()) ->
         return chosen
 
     help_ = f"Some of {', '.join(known)}, joined by commas."
-    return click.option(*flags.split(), default=",".join(default or known), callback=parse, help=help_)
+    return click.option(*flags.split(), default=",".join(known), callback=parse, help=help_)
 
 
 def _count(flags: str, default: int, least: int = 1) -> Callable[[F], F]:
@@ -65,9 +65,10 @@ def _run(benchmark: Coroutine[Any, Any, Report], out: Path, name: str) -> Report
 
 
 @click.group(invoke_without_command=True, context_settings={"show_default": True})
-@_some_of("-w --workloads", [*WORKLOADS, embeddings.WORKLOAD], "ABCDELPF")
+@_some_of("-w --workloads", [*WORKLOADS, embeddings.WORKLOAD])
 @_some_of("-c --contenders", CONTENDERS)
-@_count("-r --rounds", 5)
+@click.option("--against", "commit", metavar="COMMIT", help="Compare this checkout with a commit, not with its peers.")
+@click.option("-r", "--rounds", type=click.IntRange(1), show_default="5, or 15 against a commit")
 @click.option("--scale", default=1.0, type=click.FloatRange(0, min_open=True), help="Multiplies a round's requests.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw the result in this PNG file.")
 @click.option(
@@ -81,7 +82,8 @@ def main(
     context: click.Context,
     workloads: list[str],
     contenders: list[str],
-    rounds: int,
+    commit: str | None,
+    rounds: int | None,
     scale: float,
     chart: Path | None,
     profile: Path | None,
@@ -90,6 +92,10 @@ def main(
     """With no command: CPU, latency, memory and start-up time of the gateway and its peers."""
     if context.invoked_subcommand:
         return
+    if commit:
+        _run(against.against(commit, workloads, rounds or 15, scale), out, "against")
+        return
+    rounds = rounds or 5
     if profile and "gateway" not in contenders:
         raise click.UsageError("--profile needs the gateway among the contenders")
     if embeddings.WORKLOAD in workloads:

@@ -18,7 +18,7 @@ def draw(costs: dict[str, dict[str, Cost]], path: Path) -> None:
     grid = picture.subplots(2, len(costs), sharey=True, squeeze=False)
     for (key, by_name), above, below in zip(costs.items(), *grid, strict=True):
         workload = WORKLOADS[key]
-        above.set_title(f"{key}: {workload.title}", loc="left", fontweight="bold", fontsize=11)
+        above.set_title(workload.title.capitalize(), loc="left", fontweight="bold", fontsize=11)
         cpu = {name: (cost.cpu_us, figure(cost.cpu_us)) for name, cost in by_name.items()}
         _bars(above, cpu, f"CPU, µs a {workload.unit}")
         latency = {

@@ -19,11 +19,11 @@ from bench.report import Report, Table, Target, figure, percentile, progress
 from bench.text import Prose
 from bench.workloads import WORKLOADS, Workload
 
-_TIMES_LESS_THAN_LITELLM = {"A": 25, "B": 15, "C": 10, "D": 20, "E": 10}
+_TIMES_LESS_THAN_LITELLM = {"short-chat": 25, "stream": 15, "growing-chat": 10, "unlimited-chat": 20, "agent": 10}
 _AT_MOST = (
-    ("smg's", "B", ("B", "smg"), 1.5),
-    ("that on B", "L", ("B", "gateway"), 1.1),
-    ("that on B", "P", ("B", "gateway"), 1.3),
+    ("smg's", "stream", ("stream", "smg"), 1.5),
+    ("that on stream", "stop-loops", ("stream", "gateway"), 1.1),
+    ("that on stream", "parsed-stream", ("stream", "gateway"), 1.3),
 )
 _WARM_UP_SHARE, _LATENCY_SHARE = 0.25, 0.4  # of a round's conversations
 _SETTLE_SECONDS = 0.1  # for work that a server does after its reply, such as logging
@@ -116,15 +116,21 @@ async def _start(stack: AsyncExitStack, model: str, names: Sequence[str]) -> _Fi
     return started
 
 
+async def cpu_us_of(server: Server, workload: Workload, batch: list[list[Chat]]) -> tuple[float, list[Reply]]:
+    """For each of the workload's units."""
+    before = server.cpu_seconds()
+    # Streams that all began in one instant would charge that burst to every token's latency.
+    replies = await ask_all(server, batch, workload.clients, stagger=workload.behaviour.token_seconds)
+    await asyncio.sleep(_SETTLE_SECONDS)
+    microseconds = 1e6 * (server.cpu_seconds() - before) / len(replies)
+    return microseconds / (workload.behaviour.reply_tokens if workload.unit == "token" else 1), replies
+
+
 async def _take_turn(
     server: Server, workload: Workload, together: list[list[Chat]], alone: list[list[Chat]], samples: _Samples
 ) -> None:
-    before = server.cpu_seconds()
-    # Streams that all began in one instant would charge that burst to every token's latency.
-    replies = await ask_all(server, together, workload.clients, stagger=workload.behaviour.token_seconds)
-    await asyncio.sleep(_SETTLE_SECONDS)
-    microseconds = 1e6 * (server.cpu_seconds() - before) / len(replies)
-    samples.cpu_us.append(microseconds / (workload.behaviour.reply_tokens if workload.unit == "token" else 1))
+    cpu_us, replies = await cpu_us_of(server, workload, together)
+    samples.cpu_us.append(cpu_us)
     if gap := workload.behaviour.token_seconds:
         samples.latencies_ms += [lag for reply in replies for lag in _lags_ms(reply, gap)]
     else:

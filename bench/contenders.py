@@ -53,16 +53,21 @@ def remote(urls: list[str], **settings: object) -> list[dict[str, Any]]:
 
 @contextmanager
 def gateway(
-    backends: list[dict[str, Any]], python: str | None = None, other_keys: Sequence[object] = (), model: str = MODEL
+    backends: list[dict[str, Any]],
+    python: str | None = None,
+    other_keys: Sequence[object] = (),
+    model: str = MODEL,
+    checkout: Path = ROOT,
+    program: Sequence[object] = ("-m", "gateway"),
 ) -> Iterator[Server]:
-    port, python = free_port(), python or _base_install()
+    port, python = free_port(), python or base_install(checkout)
     # The limits are counted on every request, and never reached.
     key = {"name": "bench", "key": KEY, "models": [model], "requests_per_minute": 10**7, "tokens_per_minute": 10**11}
     served = {"name": model, "model": source_of(model), "backends": backends}
     settings = {"server": {"port": port, "drain_seconds": 1}, "keys": [key, *other_keys], "models": [served]}
     with (
         _yaml_file(settings) as config,
-        running("gateway", [python, "-m", "gateway", "serve", "--config", config], port) as server,
+        running("gateway", [python, *program, "serve", "--config", config], port, folder=checkout) as server,
     ):
         yield server
 
@@ -102,11 +107,12 @@ def _installed(name: str) -> Path:
     return _environment(name, [PEERS[name]], PEERS[name]) / name
 
 
-def _base_install() -> str:
-    """A Python that has the gateway's dependencies and no extra. It runs this checkout."""
-    project, constraints = ROOT / "pyproject.toml", ROOT / "constraints.txt"
+def base_install(checkout: Path = ROOT) -> str:
+    """A Python that has the checkout's dependencies and no extra."""
+    project, constraints = checkout / "pyproject.toml", checkout / "constraints.txt"
     wanted = ["--requirements", str(project), "--constraints", str(constraints)]
-    return str(_environment("gateway", wanted, project.read_text() + constraints.read_text()) / "python")
+    name = "gateway" if checkout == ROOT else f"gateway-{checkout.name}"
+    return str(_environment(name, wanted, project.read_text() + constraints.read_text()) / "python")
 
 
 def _environment(name: str, requirements: list[str], version: str) -> Path:

@@ -1,4 +1,4 @@
-"""Workload F: a batch of 64 texts to embed. Its servers are apart, so that it adds nothing to the others' memory."""
+"""The workload `embeddings`: a batch of 64 texts to embed. Its servers are apart, so that it adds nothing to the others' memory."""
 
 import asyncio
 import base64
@@ -12,17 +12,26 @@ from statistics import median
 import msgspec
 
 from bench.client import connect
-from bench.contenders import gateway, litellm, remote
+from bench.contenders import Starting, gateway, litellm, remote
 from bench.mock.embedder import EMBEDDER, numbers_of, tokenizer, vector_for
 from bench.process import BenchError, Server, free_port, running
 from bench.report import Report, Table, Target, figure, progress
 from bench.text import Prose
 
-WORKLOAD = "F"
+WORKLOAD = "embeddings"
 _INPUTS, _TOKENS = 64, 100
 _REQUESTS, _CLIENTS = 40, 4  # in a round
 _FORMATS = ("base64", "float")
 _SETTLE_SECONDS = 0.1
+
+
+def mock_embedder(port: int) -> Starting:
+    return running("mock", [sys.executable, "-m", "bench.mock.embedder", port], port)
+
+
+def batches(prose: Prose, share: float) -> list[list[str]]:
+    """That share of a round's requests, and at least one."""
+    return [[prose.text(_TOKENS) for _ in range(_INPUTS)] for _ in range(max(1, round(_REQUESTS * share)))]
 
 
 async def embeddings(names: Sequence[str], rounds: int, scale: float) -> Report:
@@ -31,29 +40,26 @@ async def embeddings(names: Sequence[str], rounds: int, scale: float) -> Report:
     starts = {"gateway": partial(gateway, remote(urls), model=EMBEDDER), "litellm": partial(litellm, urls, EMBEDDER)}
     cpu_ms: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
-    def batches(count: float) -> list[list[str]]:
-        return [[prose.text(_TOKENS) for _ in range(_INPUTS)] for _ in range(max(1, round(count)))]
-
     with ExitStack() as stack:
-        stack.enter_context(running("mock", [sys.executable, "-m", "bench.mock.embedder", port], port))
+        stack.enter_context(mock_embedder(port))
         servers = [stack.enter_context(starts[name]()) for name in names if name in starts]
-        first, warm_up = batches(1), batches(_REQUESTS * scale)
+        first, warm_up = batches(prose, 0), batches(prose, scale)
         for server in servers:
-            await server.wait_until(partial(_cpu_ms, server, first, "base64"), seconds=600)
-            await _cpu_ms(server, warm_up, "base64")
+            await server.wait_until(partial(cpu_ms_of, server, first, "base64"), seconds=600)
+            await cpu_ms_of(server, warm_up, "base64")
         for number in range(rounds):
             progress(f"Round {number + 1} of {rounds}")
             for form in _FORMATS:
-                texts = batches(_REQUESTS * scale)
+                texts = batches(prose, scale)
                 for server in servers[:: -1 if number % 2 else 1]:
-                    cpu_ms[server.name][form].append(await _cpu_ms(server, texts, form))
+                    cpu_ms[server.name][form].append(await cpu_ms_of(server, texts, form))
 
     rows = [
         [f"{name}, {form}", figure(median(samples)), f"{figure(min(samples))} to {figure(max(samples))}"]
         for name, by_format in cpu_ms.items()
         for form, samples in by_format.items()
     ]
-    title = f"{WORKLOAD}: embeddings of {_INPUTS} texts of {_TOKENS} tokens"
+    title = f"{WORKLOAD}: {_INPUTS} texts of {_TOKENS} tokens"
     targets = []
     if cpu_ms.keys() == starts.keys():
         for form in _FORMATS:
@@ -62,8 +68,8 @@ async def embeddings(names: Sequence[str], rounds: int, scale: float) -> Report:
     return Report([Table(title, ["", "CPU ms a request", "Range of rounds"], rows)], targets, {"cpu_ms": cpu_ms})
 
 
-async def _cpu_ms(server: Server, batches: list[list[str]], form: str) -> float:
-    bodies = [msgspec.json.encode({"model": EMBEDDER, "input": texts, "encoding_format": form}) for texts in batches]
+async def cpu_ms_of(server: Server, requests: list[list[str]], form: str) -> float:
+    bodies = [msgspec.json.encode({"model": EMBEDDER, "input": texts, "encoding_format": form}) for texts in requests]
     turns = asyncio.Semaphore(_CLIENTS)
 
     async def ask(body: bytes) -> bytes:
@@ -77,9 +83,9 @@ async def _cpu_ms(server: Server, batches: list[list[str]], form: str) -> float:
         replies = await asyncio.gather(*map(ask, bodies))
     await asyncio.sleep(_SETTLE_SECONDS)
     seconds = server.cpu_seconds() - before
-    for texts, reply in zip(batches, replies, strict=True):
+    for texts, reply in zip(requests, replies, strict=True):
         _check(server, texts, reply, form)
-    return 1e3 * seconds / len(batches)
+    return 1e3 * seconds / len(requests)
 
 
 def _check(server: Server, texts: list[str], reply: bytes, form: str) -> None:

@@ -85,11 +85,13 @@ def cpu_seconds(pid: int) -> float:
 
 
 @contextmanager
-def running(name: str, command: Sequence[object], port: int, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+def running(
+    name: str, command: Sequence[object], port: int, env: Mapping[str, str] | None = None, folder: Path = ROOT
+) -> Iterator[Server]:
     """Output goes to a file, so each server pays for writing its log."""
     with tempfile.NamedTemporaryFile(prefix=f"bench-{name}-", suffix=".log") as log:
         process = subprocess.Popen(
-            [str(part) for part in command], stdout=log, stderr=log, cwd=ROOT, env=env, start_new_session=True
+            [str(part) for part in command], stdout=log, stderr=log, cwd=folder, env=env, start_new_session=True
         )
         try:
             yield Server(name, process, port, Path(log.name))

@@ -63,12 +63,16 @@ def _parsed_stream(prose: Prose) -> list[Chat]:
 
 
 WORKLOADS = {
-    "A": Workload("a chat of 200 tokens", lambda prose: [short_chat(prose)], SHORT, 8, 400),
-    "B": Workload("32 streams of 128 tokens", _stream, STREAM, 32, 64, "token"),
-    "C": Workload("a chat of 8,000 tokens", _growing_chat, SHORT, 8, 64),
+    "short-chat": Workload("a chat of 200 tokens", lambda prose: [short_chat(prose)], SHORT, 8, 400),
+    "stream": Workload("32 streams of 128 tokens", _stream, STREAM, 32, 64, "token"),
+    "growing-chat": Workload("a chat of 8,000 tokens", _growing_chat, SHORT, 8, 64),
     # With no small budget, the gateway reads its backend token by token even for an unstreamed reply.
-    "D": Workload("A without max_tokens", lambda prose: [short_chat(prose, max_tokens=None)], SHORT, 8, 400),
-    "E": Workload("an agent with 20 tools", _agent_run, STREAM, 8, 8, model=AGENT_MODEL),
-    "L": Workload("B with stop_loops", lambda prose: _stream(prose, stop_loops=True), STREAM, 32, 64, "token"),
-    "P": Workload("B with E's replies", _parsed_stream, STREAM, 32, 64, "token", AGENT_MODEL),
+    "unlimited-chat": Workload(
+        "a short chat without max_tokens", lambda prose: [short_chat(prose, max_tokens=None)], SHORT, 8, 400
+    ),
+    "agent": Workload("an agent with 20 tools", _agent_run, STREAM, 8, 8, model=AGENT_MODEL),
+    "stop-loops": Workload(
+        "streams with stop_loops", lambda prose: _stream(prose, stop_loops=True), STREAM, 32, 64, "token"
+    ),
+    "parsed-stream": Workload("streams of reasoning and a call", _parsed_stream, STREAM, 32, 64, "token", AGENT_MODEL),
 }

@@ -18,9 +18,11 @@ from tests.support.needs import ROOT
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("workloads", ["A,B,C,D,L", "E,P"])
+@pytest.mark.parametrize(
+    "workloads", ["short-chat,stream,growing-chat,unlimited-chat,stop-loops", "agent,parsed-stream"]
+)
 def test_the_comparison_runs_every_workload_through_the_gateway(tmp_path, workloads):
-    if "E" in workloads:
+    if "agent" in workloads:
         needs.shared("data/tokenizers/qwen3")
     options = ["-c", "gateway", "-w", workloads, "-r", "1", "--scale", "0.02", "--out", tmp_path]
     command = [sys.executable, "-m", "bench", *options, "--chart", tmp_path / "chart.png"]
@@ -31,6 +33,18 @@ def test_the_comparison_runs_every_workload_through_the_gateway(tmp_path, worklo
     assert [key for key in costs if costs[key]["gateway"]["cpu_us"] > 0] == workloads.split(",")
     assert "| gateway |" in (tmp_path / "compare.md").read_text()
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.full
+def test_a_checkout_is_compared_with_a_commit(tmp_path):
+    options = ["--against", "HEAD", "-w", "short-chat,embeddings", "-r", "2", "--scale", "0.05", "--out", tmp_path]
+    run = subprocess.run([sys.executable, "-m", "bench", *options], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    results = json.loads((tmp_path / "against.json").read_text())["figures"]["results"]
+    assert list(results) == ["short-chat", "embeddings"]
+    for result in results.values():
+        assert len(result["ratios"]) == 2
+        assert min(result["calls"]) > 100
 
 
 @pytest.mark.full
@@ -55,7 +69,7 @@ def test_the_chaos_run_kills_a_replica_and_bills_every_token(tmp_path):
 
 @pytest.mark.full
 def test_the_embeddings_workload_runs_through_the_gateway(tmp_path):
-    options = ["-c", "gateway", "-w", "F", "-r", "1", "--scale", "0.05", "--out", tmp_path]
+    options = ["-c", "gateway", "-w", "embeddings", "-r", "1", "--scale", "0.05", "--out", tmp_path]
     run = subprocess.run([sys.executable, "-m", "bench", *options], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert json.loads((tmp_path / "embeddings.json").read_text())["figures"]["cpu_ms"]["gateway"]["float"][0] > 0
@@ -86,7 +100,7 @@ def test_only_the_whole_reply_to_this_chat_passes():
 
 def test_an_agents_reply_passes_only_with_each_text_in_its_field():
     needs.shared("data/tokenizers/qwen3")
-    chat = WORKLOADS["P"].conversation(Prose("test"))[0]
+    chat = WORKLOADS["parsed-stream"].conversation(Prose("test"))[0]
     with pytest.raises(BenchError, match="contender gave"):
         streamed(chat, chat.expected.pieces, "tool_calls", 128).check()
 
