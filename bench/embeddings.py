@@ -1,4 +1,4 @@
-"""The workload `embeddings`: a batch of 64 texts to embed. Its servers are apart, so that it adds nothing to the others' memory."""
+"""A batch of 64 texts to embed. Its servers are apart, so that it adds nothing to the others' memory."""
 
 import asyncio
 import base64

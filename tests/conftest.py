@@ -26,6 +26,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}/{item.path.stem}"))
 
 
+@pytest.fixture(autouse=True)
+def _idle_gateways_hold_nothing():
+    """For those that outlive the test. The others are checked as they stop."""
+    yield
+    for gateway in Gateway.running:
+        gateway.assert_holds_nothing()
+
+
 @pytest.fixture
 def cleanup():
     with ExitStack() as stack:

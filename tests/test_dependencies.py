@@ -1,6 +1,7 @@
 """pyproject.toml and the constraints, against what the code imports and what the extras need."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
@@ -65,3 +66,9 @@ def test_the_vllm_extra_resolves_under_the_constraints(python):
     )
     assert done.returncode == 0, done.stderr
     assert "\nvllm==" in done.stdout and "\nvllm-bnb-plugin==" in done.stdout
+
+
+def test_no_test_file_imports_another():
+    files = list((ROOT / "tests").rglob("*.py"))
+    assert files
+    assert [path for path in files if re.search(r"^\s*(from|import) tests[\w.]*\.test_", path.read_text(), re.M)] == []

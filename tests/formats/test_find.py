@@ -6,7 +6,7 @@ import pytest
 
 from gateway.config.reply_format import Block, CallFormat, ReplyFormat
 from tests.formats.families import CALLS, TOKENS, UNREADABLE, find, source
-from tests.formats.test_shapes import form_for, parse
+from tests.formats.parsing import form_for, parse
 from tests.support import needs
 
 

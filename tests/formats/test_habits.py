@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gateway.formats.probe import reply
 from gateway.types.conversation import Conversation
 from tests.formats.families import CALLS, EACH_CALL, find, source
-from tests.formats.test_shapes import family, form_for, parse
+from tests.formats.parsing import family, form_for, parse
 
 NO_REASONING = source(CALLS["object"], "''")
 ONE = [("one", {"a": "x"})]

@@ -1,20 +1,16 @@
 """For each shape, any arguments survive the template and the parser, however the text is split."""
 
 import json
-from functools import cache
-from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.formats.form import ReplyForm
-from gateway.formats.parser import ReplyParser
-from gateway.formats.probe import reply, tools_for
+from gateway.formats.probe import reply
 from gateway.formats.writer import write_calls
 from gateway.types.conversation import Conversation
-from gateway.types.update import CallArguments, CallStart, Reasoning, Text
-from tests.formats.families import CALLS, TOKENS, find, source
+from tests.formats.families import CALLS, TOKENS
+from tests.formats.parsing import family, form_for, parse
 
 PIECES = [*" \n\t\"'\\{}[](),:=<>/`#", "a", "12", "true", "篇", "🪿", "</set>", "<li>", "```", "\r\n"]
 texts = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
@@ -30,29 +26,6 @@ def containers(inner):
 
 arguments = st.dictionaries(keys, st.recursive(scalars, containers, max_leaves=5), max_size=3)
 cuts = st.lists(st.integers(0, 300), max_size=40)
-
-
-@cache
-def family(shape):
-    return find(source(CALLS[shape]))
-
-
-def parse(form, text, cuts=(), was_cut=False):
-    text = form.syntax.alphabet.encode(text)
-    parser, edges = ReplyParser(form), sorted({0, len(text), *(cut % (len(text) + 1) for cut in cuts)})
-    parts = [part for start, end in pairwise(edges) if not parser.done for part in parser.feed(text[start:end])]
-    parts += [] if parser.done else parser.finish("", was_cut=was_cut)
-
-    def joined(kind, index=None):
-        return "".join(p.text for p in parts if isinstance(p, kind) and getattr(p, "index", None) == index)
-
-    calls = [(part.name, joined(CallArguments, part.index)) for part in parts if isinstance(part, CallStart)]
-    return joined(Reasoning), joined(Text), calls, parser.section
-
-
-def form_for(found, calls):
-    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools_for(calls)}
-    return ReplyForm(syntax=found.syntax, may_reason=True, tools=schemas)
 
 
 @pytest.mark.parametrize("shape", CALLS)

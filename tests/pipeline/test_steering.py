@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gateway.prompt.prompter import Prompt, Prompter
-from tests.pipeline.test_replies import HERMES, JSON, NOTE, PLUMS, THOUGHT, TICK, behave
+from tests.pipeline.scripts import HERMES, JSON, NOTE, PLUMS, THOUGHT, TICK, behave
 from tests.support.folders import model_config, model_folder
 from tests.support.process import user
 from tests.support.replies import in_both_modes

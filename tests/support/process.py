@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from typing import ClassVar
 
 import httpx
 import openai
@@ -16,6 +18,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.needs import SMOLLM2
+
+_HELD = re.compile(r"^(gateway_(?:in_flight_requests|queued_requests)\b.*) (\S+)$", re.MULTILINE)
 
 
 def wait_until(condition, seconds=30, what=None):
@@ -57,7 +61,12 @@ def capped_gateway(folder, config, **options):
 
 
 class Gateway:
-    """Takes a configuration, or arguments for `gateway serve`. Leaving it fails on any logged traceback."""
+    """Takes a configuration, or arguments for `gateway serve`.
+
+    Leaving it fails on any logged traceback, and on anything that it still holds.
+    """
+
+    running: ClassVar[list["Gateway"]] = []
 
     def __init__(
         self, folder, config=None, *, arguments=(), ready=True, command=None, env=None, key="none", verify=True
@@ -88,12 +97,29 @@ class Gateway:
             raise
 
     def __enter__(self):
+        self.running.append(self)
         return self
 
     def __exit__(self, kind, *_):
-        self.stop()
+        self.running.remove(self)
+        try:
+            if kind is None:
+                self.assert_holds_nothing()
+        finally:
+            self.stop()
         if kind is None:
             assert not self.events("internal_error"), self.log_path.read_text()[-4000:]
+
+    def assert_holds_nothing(self, seconds=15):
+        """Every slot, queue place and charge is back. It may take a moment to notice that a client has left."""
+        deadline, held = time.monotonic() + seconds, "its metrics, which cannot be read"
+        while self.process.poll() is None:
+            with suppress(httpx.TransportError):  # it may be on its way out
+                series = _HELD.findall(self.http.get("/metrics").raise_for_status().text)
+                if not (held := {name: value for name, value in series if float(value)}):
+                    return
+            assert time.monotonic() < deadline, f"the idle gateway holds {held}"
+            time.sleep(0.05)
 
     def client_for(self, key):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
@@ -153,4 +179,5 @@ class Gateway:
 def stream_events(response):
     """The data of each server-sent event, parsed unless it is [DONE]."""
     data = [line.removeprefix("data: ") for line in response.text.split("\n") if line.startswith("data: ")]
+    assert data, f"there is no event in this {response.status_code}: {response.text[:500]}"
     return [each if each == "[DONE]" else json.loads(each) for each in data]
