@@ -13,7 +13,7 @@ from bench.report import Report, Table, Target, progress
 from bench.text import MODEL
 from gateway.config.schema import ModelConfig
 from gateway.output.loops import LoopDetector, ends_in_loop
-from gateway.prompt.prompter import Prompter
+from gateway.prompt.load import load_tokenizer
 
 Stops = Mapping[str, int | None]  # by generation: after how many tokens a detector flags it, if it does
 
@@ -52,7 +52,7 @@ class Score(Struct, frozen=True):
 
 def gateway_stops(corpus: list[Generation]) -> dict[str, Stops]:
     """`looping` is also asked of replies that ended by themselves, as if they had been cut at their last token."""
-    bytes_of = Prompter(ModelConfig(name=MODEL, model=MODEL, backends=()), serving=False).vocabulary.bytes_of
+    bytes_of = load_tokenizer(ModelConfig(name=MODEL, model=MODEL, backends=()), serving=False).vocabulary.bytes_of
     written = {each.name: each.ids if each.was_cut else each.ids[:-1] for each in corpus}
     return {
         "looping": {

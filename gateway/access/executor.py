@@ -30,10 +30,8 @@ class FairExecutor:
         self._running: Counter[str | None] = Counter()
         self._queues: dict[str | None, list[_Task]] = {}  # in the order of their next turn
 
-    async def run(self, record: RequestRecord, work: Callable[[], T], *, inline: bool = False) -> T:
-        """Work that is cancelled before its turn never runs. `inline` is for work that costs less than a thread."""
-        if inline:
-            return work()
+    async def run(self, record: RequestRecord, work: Callable[[], T]) -> T:
+        """Work that is cancelled before its turn never runs."""
         task = _Task(record.arrived, work, asyncio.get_running_loop().create_future())
         # Oldest request first, or all of a key's bodies would be parsed and held before the first is planned.
         insort(self._queues.setdefault(record.key, []), task, key=lambda each: each.arrived)

@@ -1,13 +1,15 @@
 """What a client protocol provides: a request that becomes a Job, and a Reply that writes Updates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
-from gateway.api.http.exchange import SMALL_BODY_BYTES, Exchange
+from gateway.access.caller import Caller
+from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Body
 from gateway.api.http.wire import error_body, event
-from gateway.config.schema import KeyConfig
-from gateway.pipeline.run import Pipeline
+from gateway.fleet.fleet import Fleet
+from gateway.pipeline.run import run_job
+from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 from gateway.types.job import Job, Usage
 from gateway.types.update import Update
@@ -33,6 +35,12 @@ class Reply(ABC):
     def error_event(self, error: ApiError) -> bytes:
         return event(error_body(error))
 
+    def ending(self, job: Job, updates: list[Update], record: RequestRecord) -> object:
+        if job.streamed:
+            return self.last_events(record.usage)
+        record.headers |= self.headers(record.usage)
+        return self.whole(updates, record.usage)
+
 
 class GenerationBody(Body):
     def to_job(self, size: int) -> Job:
@@ -42,45 +50,14 @@ class GenerationBody(Body):
         raise NotImplementedError
 
 
-async def generate(
-    shape: type[GenerationBody], pipeline: Pipeline, exchange: Exchange, body: bytes, key: KeyConfig | None
-) -> None:
-    def translate() -> tuple[Job, Reply]:
-        request = exchange.parse(shape, body)
-        return request.to_job(len(body)), request.new_reply(record.reply_id)
-
-    record = exchange.record
-    job, reply = await pipeline.executor.run(record, translate, inline=len(body) <= SMALL_BODY_BYTES)
-    await answer(job, reply, pipeline, exchange, key)
+async def serve_generation(shape: type[GenerationBody], fleet: Fleet, exchange: Exchange, caller: Caller) -> object:
+    reply_id = caller.record.reply_id
+    job, reply = await exchange.parse(caller, shape, lambda body, size: (body.to_job(size), body.new_reply(reply_id)))
+    return reply.ending(job, await run_for(job, reply, fleet, exchange, caller), caller.record)
 
 
-async def answer(
-    job: Job,
-    reply: Reply,
-    pipeline: Pipeline,
-    exchange: Exchange,
-    key: KeyConfig | None,
-    before_end: Callable[[], Awaitable[None]] | None = None,
-) -> None:
-    """`before_end` runs when the reply is complete, and before the client can know that."""
-    record = exchange.record
-    record.notices.update(job.notices)
+def run_for(job: Job, reply: Reply, fleet: Fleet, exchange: Exchange, caller: Caller) -> Awaitable[list[Update]]:
+    """Runs the job. A stream is sent but for its last events."""
     if job.streamed:
         exchange.expect_stream(reply.error_event)
-        await pipeline.run(job, key, record, lambda update: exchange.stream(reply.events(update)))
-        if before_end:
-            await before_end()
-        await exchange.stream(reply.last_events(record.usage), more=False)
-        return
-
-    updates: list[Update] = []
-
-    async def keep(update: Update) -> None:
-        updates.append(update)
-
-    await pipeline.run(job, key, record, keep)
-    record.headers |= reply.headers(record.usage)
-    whole = reply.whole(sorted(updates, key=lambda update: update.choice), record.usage)
-    if before_end:
-        await before_end()
-    await exchange.reply(whole)
+    return run_job(fleet, job, caller, lambda update: exchange.stream(reply.events(update)))

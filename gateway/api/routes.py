@@ -1,127 +1,122 @@
 """The route table. Unknown paths get an error in OpenAI's format."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any, cast
 
-from litestar import Litestar, Response, asgi
+from litestar import Litestar, Request, Response, asgi
 from litestar.config.cors import CORSConfig
 from litestar.exceptions import HTTPException
-from litestar.handlers import ASGIRouteHandler
+from litestar.handlers import ASGIRouteHandler, HTTPRouteHandler
 from litestar.types import ASGIApp, Receive, Scope, Send
 
+from gateway.access.caller import Caller
 from gateway.api.admin.openapi import openapi_route
-from gateway.api.admin.status import status_routes
+from gateway.api.admin.status import admin_status, health_routes
 from gateway.api.admin.ui import ui_routes
 from gateway.api.anthropic.errors import anthropic_error
 from gateway.api.anthropic.messages import CountRequest, MessagesRequest, count_tokens
 from gateway.api.http.exchange import SMALL_BODY_BYTES, Exchange
-from gateway.api.http.parsing import Json
-from gateway.api.http.traffic import AnyRequest, Traffic, internal_error
+from gateway.api.http.frontend import Frontend, Route, internal_error
+from gateway.api.http.parsing import Body, Json
 from gateway.api.http.wire import ErrorFormat, error_body, openai_error
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
-from gateway.api.openai.models import model_routes
-from gateway.api.openai.response_routes import create_response, stored_response_routes
+from gateway.api.openai.models import get_model, list_models
+from gateway.api.openai.response_routes import create_response, delete_response, get_response, list_input_items
 from gateway.api.openai.response_storage import ResponseStorage
 from gateway.api.openai.responses import ResponseRequest
-from gateway.api.openai.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize, tokenizer_info_route
-from gateway.api.protocol import generate
+from gateway.api.openai.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize, tokenizer_info
+from gateway.api.protocol import serve_generation
 from gateway.api.retrieval.embeddings import EmbeddingRequest
 from gateway.api.retrieval.rerank import RerankRequest
-from gateway.api.retrieval.serve import pool
+from gateway.api.retrieval.serve import PoolingBody, serve_pooling
 from gateway.api.tgi.errors import tgi_error
 from gateway.api.tgi.generate import CompatRequest, GenerateRequest, StreamRequest
-from gateway.api.tgi.model import has_inputs, info_route, tokenize_inputs
-from gateway.config.schema import KeyConfig
-from gateway.pipeline.run import Pipeline
+from gateway.api.tgi.model import has_inputs, info, tokenize_inputs
+from gateway.fleet.fleet import Fleet
 from gateway.telemetry.logs import log_internal_error
-from gateway.telemetry.metrics import Metrics
 from gateway.types.errors import ApiError
 
-_ALLOW = {"allow": "POST"}
-_BROWSER_HINT = " The page for a browser is /ui."
+
+def _keyed_routes(fleet: Fleet, frontend: Frontend, storage: ResponseStorage) -> list[Route]:
+    def post(path: str, summary: str, body: type[Any], errors: ErrorFormat = openai_error) -> Route:
+        serve = serve_pooling if issubclass(body, PoolingBody) else serve_generation
+        return Route("POST", path, summary, partial(serve, body, fleet), body, errors, runs_model=True)
+
+    def counting(path: str, summary: str, body: type[Body], handler: Any, errors: ErrorFormat = openai_error) -> Route:
+        return Route("POST", path, summary, partial(handler, fleet), body, errors)
+
+    respond, stored = partial(create_response, storage, fleet), "/v1/responses/{id:str}"
+    return [
+        post("/v1/chat/completions", "OpenAI's chat completions", ChatRequest),
+        post("/v1/completions", "OpenAI's completions", CompletionRequest),
+        Route("POST", "/v1/responses", "OpenAI's responses", respond, ResponseRequest, runs_model=True),
+        Route("GET", stored, "A stored response", partial(get_response, storage)),
+        Route("DELETE", stored, "Deletes a stored response", partial(delete_response, storage)),
+        Route("GET", f"{stored}/input_items", "The conversation that it answered", partial(list_input_items, storage)),
+        post("/v1/embeddings", "OpenAI's embeddings", EmbeddingRequest),
+        post("/v1/rerank", "Documents by their relevance to a query", RerankRequest),
+        post("/v2/rerank", "The same, for Cohere's v2 client", RerankRequest),
+        Route("GET", "/v1/models", "The models and aliases that the key may use", partial(list_models, fleet)),
+        Route("GET", "/v1/models/{name:path}", "One model", partial(get_model, fleet)),
+        counting("/tokenize", "The tokens that a model gets for a request", TokenizeRequest, _tokenize),
+        counting("/detokenize", "The text of token ids", DetokenizeRequest, detokenize),
+        Route("GET", "/tokenizer_info", "A model's special tokens and chat template", partial(tokenizer_info, fleet)),
+        post("/v1/messages", "Anthropic's messages", MessagesRequest, anthropic_error),
+        counting("/v1/messages/count_tokens", "The length of a prompt", CountRequest, count_tokens, anthropic_error),
+        post("/", "TGI's generation, streamed or not", CompatRequest, tgi_error),
+        post("/generate", "TGI's generation", GenerateRequest, tgi_error),
+        post("/generate_stream", "TGI's stream", StreamRequest, tgi_error),
+        Route("GET", "/info", "The model behind TGI's routes, and its limits", partial(info, fleet), errors=tgi_error),
+        Route("GET", "/admin/status", "Each replica's state, load and checks", partial(admin_status, fleet, frontend)),
+    ]
 
 
-def create_api(pipeline: Pipeline, traffic: Traffic, metrics: Metrics, storage: ResponseStorage) -> ASGIApp:
-    origins = [origin.lower().removesuffix("/") for origin in traffic.config.cors_origins]
-    raw_routes: dict[str, ASGIApp] = {}
-
-    def post(
-        path: str,
-        shape: type[Any],
-        summary: str,
-        handler: Callable[..., Any] | None = None,
-        errors: ErrorFormat = openai_error,
-    ) -> ASGIRouteHandler:
-        """A raw ASGI route, which by default generates."""
-        handle = partial(handler, pipeline) if handler else partial(generate, shape, pipeline)
-
-        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-            exchange = Exchange(scope, receive, send, traffic.config)
-            exchange.error_format = errors
-            if scope.get("method") == "POST":
-                await traffic.serve(exchange, handle)
-            else:
-                await exchange.fail(
-                    ApiError(
-                        405, "method_not_allowed", f"{path} takes POST." + _BROWSER_HINT * (path == "/"), headers=_ALLOW
-                    )
-                )
-
-        raw_routes[path] = serve
-        return asgi(path, body=shape, summary=summary, copy_scope=False)(serve)
-
+def create_api(fleet: Fleet, frontend: Frontend, storage: ResponseStorage) -> ASGIApp:
+    origins = [origin.lower().removesuffix("/") for origin in frontend.config.cors_origins]
+    keyed = [_handler_for(route, frontend) for route in _keyed_routes(fleet, frontend, storage)]
     app = Litestar(
-        [
-            post("/v1/chat/completions", ChatRequest, "OpenAI's chat completions"),
-            post("/v1/completions", CompletionRequest, "OpenAI's completions"),
-            post("/v1/responses", ResponseRequest, "OpenAI's responses", partial(create_response, storage)),
-            *stored_response_routes(storage, pipeline, traffic),
-            post("/v1/embeddings", EmbeddingRequest, "OpenAI's embeddings", partial(pool, EmbeddingRequest)),
-            post("/v1/rerank", RerankRequest, "Documents by their relevance to a query", partial(pool, RerankRequest)),
-            post("/v2/rerank", RerankRequest, "The same, for Cohere's v2 client", partial(pool, RerankRequest)),
-            *model_routes(pipeline.fleet, traffic),
-            post("/tokenize", TokenizeRequest, "The tokens that a model gets for a request", _tokenize),
-            post("/detokenize", DetokenizeRequest, "The text of token ids", detokenize),
-            tokenizer_info_route(pipeline.fleet, traffic),
-            post("/v1/messages", MessagesRequest, "Anthropic's messages", errors=anthropic_error),
-            post("/v1/messages/count_tokens", CountRequest, "The length of a prompt", count_tokens, anthropic_error),
-            post("/", CompatRequest, "TGI's generation, streamed or not", errors=tgi_error),
-            post("/generate", GenerateRequest, "TGI's generation", errors=tgi_error),
-            post("/generate_stream", StreamRequest, "TGI's stream", errors=tgi_error),
-            info_route(pipeline.fleet, traffic),
-            *status_routes(pipeline.fleet, traffic, metrics),
-            ui_routes(),
-            openapi_route,
-        ],
+        [*keyed, *health_routes(fleet, frontend, fleet.metrics), ui_routes(), openapi_route],
         exception_handlers={Exception: _error_response, HTTPException: _error_response},
         cors_config=CORSConfig(allow_origins=origins, expose_headers=["*"]) if origins else None,
         openapi_config=None,
         logging_config=None,
     )
 
-    async def api(scope: Scope, receive: Receive, send: Send) -> None:
-        scope["path"] = "/" + "/".join(filter(None, scope["path"].split("/")))
-        # Litestar wraps `send` twice, and every token would pay for that. Only CORS needs it, for its headers.
-        if (serve := raw_routes.get(scope["path"])) and not (origins and b"origin" in dict(scope["headers"])):
-            await serve(scope, receive, send)
-        elif scope.get("method") == "HEAD":  # in a copy, so that uvicorn still leaves the body out
-            await app(cast(Scope, {**scope, "method": "GET"}), receive, send)
+    def with_head(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """Litestar has no HEAD for a GET. In a copy of the scope, so that uvicorn still leaves the body out."""
+        return app(cast(Scope, {**scope, "method": "GET"}) if scope.get("method") == "HEAD" else scope, receive, send)
+
+    return with_head
+
+
+def _handler_for(route: Route, frontend: Frontend) -> ASGIRouteHandler | HTTPRouteHandler:
+    """Raw ASGI, since Litestar's responses cost more for each token, and go on when their client has left."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send, frontend.config, route.errors)
+        if scope.get("method") == route.method:
+            await frontend.serve(route, exchange)
         else:
-            await app(scope, receive, send)
+            message = f"{route.path} takes POST." + (" The page for a browser is /ui." if route.path == "/" else "")
+            await exchange.fail(ApiError(405, "method_not_allowed", message, headers={"allow": "POST"}))
 
-    return api
+    async def give_serve() -> ASGIApp:
+        return serve
+
+    if route.method == "POST":
+        return asgi(route.path, body=route.body, summary=route.summary, copy_scope=False)(serve)
+    # Litestar's ASGI routes cannot have a parameter in their path.
+    return HTTPRouteHandler(route.path, http_method=route.method, summary=route.summary, status_code=200)(give_serve)
 
 
-async def _tokenize(pipeline: Pipeline, exchange: Exchange, body: bytes, key: KeyConfig | None) -> None:
-    is_tgis = await pipeline.executor.run(
-        exchange.record, partial(has_inputs, body), inline=len(body) <= SMALL_BODY_BYTES
-    )
-    await (tokenize_inputs if is_tgis else tokenize)(pipeline, exchange, body, key)
+async def _tokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> object:
+    is_tgis = await caller.run(partial(has_inputs, exchange.body), inline=len(exchange.body) <= SMALL_BODY_BYTES)
+    return await (tokenize_inputs if is_tgis else tokenize)(fleet, exchange, caller)
 
 
-def _error_response(request: AnyRequest, error: Exception) -> Response[Json]:
+def _error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Json]:
     if isinstance(error, HTTPException) and error.status_code == 404:
         error = _unknown_url(request)
     elif isinstance(error, HTTPException) and error.status_code < 500:
@@ -132,7 +127,7 @@ def _error_response(request: AnyRequest, error: Exception) -> Response[Json]:
     return Response(error_body(error), status_code=error.status, headers=error.headers)
 
 
-def _unknown_url(request: AnyRequest) -> ApiError:
+def _unknown_url(request: Request[Any, Any, Any]) -> ApiError:
     path = request.scope["path"]
     if path.startswith("/v1/"):
         known = [route.path[3:] for route in request.app.routes if route.path[:4] == "/v1/" and "{" not in route.path]

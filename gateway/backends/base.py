@@ -13,6 +13,7 @@ from gateway.model.vocabulary import Vocabulary
 from gateway.telemetry.metrics import BackendMetrics
 from gateway.types.generation import Delta, Generation, Sampling
 from gateway.types.image import Image
+from gateway.types.notice import Notices
 from gateway.types.pooling import Batch, Pooled
 
 # Fields of Sampling that few engines have. A server ignores what it does not know, so a backend must name them.
@@ -111,6 +112,7 @@ class Backend(ABC):
 
     def __init__(self, context: BackendContext) -> None:
         self.context = context
+        self._lacking = [name for name in (*self.unsupported, *_OPTIONAL) if name not in self.supported]
 
     @classmethod
     def config_problem(cls, config: BackendConfig) -> str | None:
@@ -173,12 +175,10 @@ class Backend(ABC):
                     return [each.chosen for each in delta.prompt_logprobs]
         raise RejectedError("it gave the prompt no logprobs")
 
-    def notices(self, sampling: Sampling) -> tuple[str, ...]:
+    def notices(self, sampling: Sampling) -> Notices:
         """What the client must be told when this engine serves such a request."""
         return ()
 
     def refusal(self, sampling: Sampling) -> Refusal | None:
-        for parameter in (*self.unsupported, *_OPTIONAL):
-            if parameter not in self.supported and sampling.uses(parameter):
-                return Refusal(parameter, f"{self.context.config.type} cannot honour it")
-        return None
+        parameter = next(filter(sampling.uses, self._lacking), None)
+        return Refusal(parameter, f"{self.context.config.type} cannot honour it") if parameter else None

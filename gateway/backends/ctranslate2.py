@@ -15,15 +15,7 @@ from gateway.model.hub import commit_of, locate
 class CTranslate2Backend(ThreadedBackend):
     extra = ("ctranslate2", "ctranslate2")
     # Its seed belongs to the process, and it has no hook for a grammar or a bias.
-    unsupported = (
-        "seed",
-        "schema",
-        "logit_bias",
-        "logprobs",
-        "frequency_penalty",
-        "presence_penalty",
-        "min_p",
-    )
+    unsupported = ("seed", "schema", "logit_bias", "logprobs", "frequency_penalty", "presence_penalty", "min_p")
     supported = ("cache_salt",)  # it keeps no prompts
 
     def __init__(self, context: BackendContext) -> None:

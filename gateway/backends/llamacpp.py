@@ -12,9 +12,11 @@ from cachetools import LRUCache
 from msgspec import Struct
 
 from gateway.backends.base import BackendContext, BackendError, EngineInfo, Refusal, RejectedError
-from gateway.backends.grammar import BOUNDS, ignored_keyword, lost_in_pasting, subschemas
-from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens, error_for
+from gateway.backends.http import error_for
+from gateway.backends.keywords import ignored_keyword, lost_in_pasting
+from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens
 from gateway.backends.remote_embeddings import embed
+from gateway.grammar.schemas import BOUNDS, subschemas
 from gateway.model.files import ModelFiles
 from gateway.types.generation import Delta, Generation, Sampling, Schema
 from gateway.types.pooling import Batch, Pooled
@@ -117,8 +119,7 @@ class LlamaCppBackend(RemoteBackend):
         settings = {"n_predict": 1, "n_probs": 1, "temperature": 0} | self._lora(generation.adapter)
         for at in range(1, len(ids)):
             body = settings | {"prompt": ids[:at], "logit_bias": [[ids[at], 1000]]}
-            async with self.post("/completion", body, None) as call:
-                forced = msgspec.json.decode(await call.read(), type=_Forced).completion_probabilities
+            forced = (await self.post("/completion", _Forced, body)).completion_probabilities
             if [token.id for token in forced] != [ids[at]]:
                 raise RejectedError("it gave no logprob for a token that it was made to write")
             logprobs.append(forced[0].logprob)
@@ -141,7 +142,7 @@ class LlamaCppBackend(RemoteBackend):
             trial = re.sub(r"\broot\b", "root-given", grammar) + '\nroot ::= "y" root-given'
             if not await self._enforces(grammar=trial):
                 raise RejectedError("llama-server cannot compile the grammar; look for left recursion or large counts")
-        async with self.post("/completion", body, generation.traceparent) as call:
+        async with self.http.generation("/completion", body, generation.traceparent) as call:
             reported, special_ids = 0, self.context.vocabulary.special_ids
             ids: list[int] = []
             while True:
@@ -178,8 +179,8 @@ class LlamaCppBackend(RemoteBackend):
         if (enforced := self._enforced.get(key)) is None:
             letter = self.context.vocabulary.spell(b"x")
             body = {"prompt": letter, "n_predict": 1, "temperature": 0, **constraint}
-            async with self.post("/completion", body | {"logit_bias": [[letter[0], 1000]]}, None) as call:
-                enforced = self._enforced[key] = _decode_event(await call.read()).content.strip() != "x"
+            reply = await self.post("/completion", _Event, body | {"logit_bias": [[letter[0], 1000]]})
+            enforced = self._enforced[key] = reply.content.strip() != "x"
         return enforced
 
     def _ids_of(self, event: _Event, count: int) -> list[int]:

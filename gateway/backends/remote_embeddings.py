@@ -1,8 +1,7 @@
 """OpenAI's /v1/embeddings with ids in and base64 out, as both vLLM and llama.cpp serve it."""
 
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-import msgspec
 from msgspec import Struct
 
 from gateway.backends.base import BackendError
@@ -14,8 +13,11 @@ class PromptUsage(Struct):
     prompt_tokens: int
 
 
-class _Embedding(Struct, gc=False):
+class Indexed(Struct, gc=False):
     index: int
+
+
+class _Embedding(Indexed, gc=False):
     embedding: bytes
 
 
@@ -24,18 +26,12 @@ class _Embeddings(Struct):
     usage: PromptUsage
 
 
-class _Indexed(Protocol):
-    index: int
-
-
-Item = TypeVar("Item", bound=_Indexed)
-_decode_embeddings = msgspec.json.Decoder(_Embeddings).decode
+Item = TypeVar("Item", bound=Indexed)
 
 
 async def embed(backend: RemoteBackend, batch: Batch, **fields: Any) -> Pooled:
     body = {"input": [each.ids for each in batch.inputs], "encoding_format": "base64", **fields}
-    async with backend.post("/v1/embeddings", body, batch.traceparent) as call:
-        reply = _decode_embeddings(await call.read())
+    reply = await backend.post("/v1/embeddings", _Embeddings, body, batch.traceparent)
     return Pooled([item.embedding for item in in_order(reply.data)], reply.usage.prompt_tokens)
 
 

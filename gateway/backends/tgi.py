@@ -12,9 +12,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.backends.base import BackendError, BusyError, EngineInfo, Refusal, RejectedError
-from gateway.backends.grammar import BOUNDS, children, ignored_keyword, lost_in_pasting, regex_of, resolve, subschemas
+from gateway.backends.keywords import ignored_keyword, lost_in_pasting
 from gateway.backends.remote import RemoteBackend, Size
+from gateway.grammar.schemas import BOUNDS, children, regex_of, resolve, subschemas
 from gateway.types.generation import Delta, Generation, Logprobs, Sampling, Schema
+from gateway.types.notice import Notices
 
 _ROUND = 1024  # TGI generates in rounds of this many tokens, and its grammar starts again in each
 _MAX_TOP_TOKENS = 5  # TGI's default, which /info does not report
@@ -35,7 +37,6 @@ class _Info(Struct):
     max_stop_sequences: int = 4
     max_concurrent_requests: Size | None = None
     max_input_tokens: Size | None = None
-    max_input_length: Size | None = None  # its name before 2.1
 
 
 class _Token(Struct, gc=False):
@@ -86,7 +87,7 @@ class TgiBackend(RemoteBackend):
         self._max_stops = info.max_stop_sequences
         return EngineInfo(
             context_length=info.max_total_tokens,
-            max_prompt_tokens=info.max_input_tokens or info.max_input_length,
+            max_prompt_tokens=info.max_input_tokens,
             max_grammar_tokens=_ROUND,
             slots=info.max_concurrent_requests,
         )
@@ -101,8 +102,7 @@ class TgiBackend(RemoteBackend):
         parameters: dict[str, Any] = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
         if adapter:
             parameters["adapter_id"] = adapter
-        async with self.post("/generate", {"inputs": text, "parameters": parameters}, None) as call:
-            prefill = _decode_reply(await call.read()).details.prefill
+        prefill = (await self.post("/generate", _Reply, {"inputs": text, "parameters": parameters})).details.prefill
         # Empty without --enable-prefill-logprobs. For T5 and its kind it shows the decoder's input.
         return prefill if prefill and not self.context.files.is_encoder_decoder else []
 
@@ -117,7 +117,7 @@ class TgiBackend(RemoteBackend):
             raise RejectedError("TGI reads this prompt as other tokens, so it cannot score these")
         return [Logprobs(_logprob(token)) for token in prefill[1:]]
 
-    def notices(self, sampling: Sampling) -> tuple[str, ...]:
+    def notices(self, sampling: Sampling) -> Notices:
         """TGI takes logprobs from the scores that it samples from. Other engines give the model's own."""
         if sampling.logprobs is None:
             return ()
@@ -142,7 +142,7 @@ class TgiBackend(RemoteBackend):
         with_logprobs = generation.sampling.logprobs is not None
         scores = await self._prompt_logprobs(generation)
         if not generation.streamed:
-            async with self.post("/generate", body, generation.traceparent) as call:
+            async with self.http.generation("/generate", body, generation.traceparent) as call:
                 details = _decode_reply(await call.read()).details
                 counted = call.headers.get("x-prompt-tokens", "")
                 details.input_length = int(counted) if counted.isdecimal() else None
@@ -151,7 +151,7 @@ class TgiBackend(RemoteBackend):
                 delta = _delta(details.tokens, details.top_tokens, with_logprobs, details)
             yield replace(delta, prompt_logprobs=scores)
             return
-        async with self.post("/generate_stream", body, generation.traceparent) as call:
+        async with self.http.generation("/generate_stream", body, generation.traceparent) as call:
             count = 0
             while True:
                 for data in await call.events():

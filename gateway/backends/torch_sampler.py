@@ -15,8 +15,8 @@ import transformers
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from gateway.backends.base import RejectedError
-from gateway.backends.grammar import guidance_source
 from gateway.backends.threaded import Run
+from gateway.grammar.schemas import guidance_source
 from gateway.model.vocabulary import Vocabulary
 from gateway.types.generation import Logprobs, Sampling
 

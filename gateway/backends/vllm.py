@@ -17,8 +17,8 @@ from gateway.backends.base import (
     UnreachableError,
 )
 from gateway.backends.embedded import detach_child_processes, load_in_turn, log_loaded
-from gateway.backends.grammar import for_guidance
 from gateway.backends.vllm_common import SUPPORTED, finish_of, sampling_arguments, text_constraint
+from gateway.grammar.schemas import for_guidance
 from gateway.model.adapter import read_adapters
 from gateway.model.image_files import pixels_of
 from gateway.telemetry.metrics import BackendMetrics

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from gateway.backends.base import BackendError
-from gateway.backends.grammar import regex_of
+from gateway.grammar.schemas import regex_of
 from gateway.types.generation import Generation, Sampling
 
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")

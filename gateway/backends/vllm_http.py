@@ -8,9 +8,10 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gateway.backends.base import BackendError, EngineInfo, Refusal
-from gateway.backends.grammar import ignored_keyword
-from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens, error_for
-from gateway.backends.remote_embeddings import PromptUsage, embed, in_order
+from gateway.backends.http import error_for
+from gateway.backends.keywords import ignored_keyword
+from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens
+from gateway.backends.remote_embeddings import Indexed, PromptUsage, embed, in_order
 from gateway.backends.vllm_common import SUPPORTED, finish_of, sampling_arguments, text_constraint
 from gateway.model.image_files import data_url
 from gateway.types.generation import Delta, Generation, Logprobs, Sampling
@@ -64,8 +65,7 @@ class _Chunk(Struct, gc=False):
     error: ErrorEvent | None = None
 
 
-class _Score(Struct, gc=False):
-    index: int
+class _Score(Indexed, gc=False):
     score: float
 
 
@@ -74,8 +74,7 @@ class _Scores(Struct):
     usage: PromptUsage
 
 
-class _Class(Struct, gc=False):
-    index: int
+class _Class(Indexed, gc=False):
     probs: list[float]
 
 
@@ -122,8 +121,7 @@ class VllmHttpBackend(RemoteBackend):
     async def count_image(self, image: Image) -> int:
         content = [{"type": "image_url", "image_url": {"url": data_url(image)}}]
         body = {"model": self._served_name, "messages": [{"role": "user", "content": content}]}
-        async with self.post("/tokenize", body, None) as call:
-            return len(msgspec.json.decode(await call.read(), type=Tokens).tokens)
+        return len((await self.post("/tokenize", Tokens, body)).tokens)
 
     def refusal(self, sampling: Sampling) -> Refusal | None:
         return super().refusal(sampling) or ignored_keyword(sampling.schema, "vllm-http", lambda _: ())
@@ -132,7 +130,7 @@ class VllmHttpBackend(RemoteBackend):
         path, body = _PATH, self._body(generation)
         if generation.images:  # /v1/completions would drop them
             path, body = _IMAGES_PATH, _with_images(body, generation)
-        async with self.post(path, body, generation.traceparent) as call:
+        async with self.http.generation(path, body, generation.traceparent) as call:
             if not generation.streamed:
                 reply = _decode_chunk(await call.read())
                 if not reply.choices or not reply.choices[0].finish_reason:
@@ -168,21 +166,17 @@ class VllmHttpBackend(RemoteBackend):
                     yield arrived
 
     async def pool(self, batch: Batch) -> Pooled:
-        fields = {"model": self._served_name, "use_activation": batch.normalize}
+        fields: dict[str, object] = {"model": self._served_name, "use_activation": batch.normalize}
         if self.context.pooler.task == "embed":
             return await embed(self, batch, **fields)
         if pairs := [each.texts for each in batch.inputs if each.texts]:
             queries, documents = zip(*pairs, strict=True)
-            async with self.post(
-                "/score", fields | {"queries": queries, "documents": documents}, batch.traceparent
-            ) as call:
-                scores = msgspec.json.decode(await call.read(), type=_Scores)
+            body = fields | {"queries": queries, "documents": documents}
+            scores = await self.post("/score", _Scores, body, batch.traceparent)
             return Pooled([pack([item.score]) for item in in_order(scores.data)], scores.usage.prompt_tokens)
         # This route takes ids, and gives them all the type 0.
-        async with self.post(
-            "/classify", fields | {"input": [each.ids for each in batch.inputs]}, batch.traceparent
-        ) as call:
-            classes = msgspec.json.decode(await call.read(), type=_Classes)
+        body = fields | {"input": [each.ids for each in batch.inputs]}
+        classes = await self.post("/classify", _Classes, body, batch.traceparent)
         return Pooled([pack(item.probs) for item in in_order(classes.data)], classes.usage.prompt_tokens)
 
     def _body(self, generation: Generation) -> dict[str, Any]:

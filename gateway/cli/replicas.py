@@ -1,4 +1,4 @@
-"""Judges a model's replicas once, through the supervisors that admit them to serve."""
+"""Judges a model's replicas once, through the supervisors that watch them while they serve."""
 
 import asyncio
 import logging
@@ -8,35 +8,36 @@ import structlog
 from gateway.backends import require_installed
 from gateway.cli.verdict import ReplicaVerdict
 from gateway.config.schema import ModelConfig
-from gateway.prompt.prompter import Prompter
-from gateway.routing.agreement import Agreement
-from gateway.routing.group import ReplicaGroup
+from gateway.prompt.tokenizer import ModelTokenizer
+from gateway.replicas.agreement import Agreement
+from gateway.replicas.group import ReplicaGroup
 from gateway.telemetry.metrics import Metrics
 from gateway.types.errors import SetupError
 
 
-def verify_replicas(model: ModelConfig, prompter: Prompter) -> list[ReplicaVerdict]:
+def verify_replicas(model: ModelConfig, tokenizer: ModelTokenizer) -> list[ReplicaVerdict]:
     # The report says all that the supervisors would log.
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
-    return asyncio.run(_first_verdicts(model, prompter))
+    return asyncio.run(_first_verdicts(model, tokenizer))
 
 
-async def _first_verdicts(model: ModelConfig, prompter: Prompter) -> list[ReplicaVerdict]:
+async def _first_verdicts(model: ModelConfig, tokenizer: ModelTokenizer) -> list[ReplicaVerdict]:
     metrics, groups, problems = Metrics(), {}, {}
     for name, backend in model.named_backends():
         try:
             require_installed(backend.type)
-            groups[name] = ReplicaGroup(name, backend, model, prompter, metrics.of(model.name, name), 1, lambda: None)
+            groups[name] = ReplicaGroup(name, model, tokenizer, metrics, 1, lambda: None)
         except SetupError as error:
             problems[name] = str(error)
     try:
-        await asyncio.gather(*(group.all_answers() for group in groups.values()))
-        Agreement().review(groups.values(), required=model.require_agreement)
+        await asyncio.gather(*(group.first_verdicts(patient=True) for group in groups.values()))
+        Agreement().review([r for group in groups.values() for r in group.replicas], required=model.require_agreement)
         verdicts = []
         for name, backend in model.named_backends():
             replicas = groups[name].replicas if name in groups else []
             found = [
-                ReplicaVerdict(name, backend.type, r.config.url, r.health, r.problem, r.findings) for r in replicas
+                ReplicaVerdict(name, backend.type, r.config.url, r.status.health, r.status.problem, r.status.findings)
+                for r in replicas
             ]
             problem = problems.get(name, "its name has no address")
             verdicts += found or [ReplicaVerdict(name, backend.type, backend.url, "down", problem)]

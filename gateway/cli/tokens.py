@@ -1,5 +1,6 @@
 """`gateway tokens`: what the model gets for a conversation, each token over its id."""
 
+import asyncio
 from collections.abc import Iterator
 from itertools import cycle
 from pathlib import Path
@@ -7,17 +8,22 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.text import Text
 
-from gateway.api.counting import prompt_of
+from gateway.access.caller import Caller, Resources
 from gateway.api.http.parsing import convert, decode, without_nulls
 from gateway.api.openai.tokens import TokenizeRequest
 from gateway.cli.terminal import new_console, visible
 from gateway.config.schema import Config
 from gateway.fleet.names import Names
-from gateway.fleet.served import ServedModel
+from gateway.fleet.served import served_model
 from gateway.model.files import read_text
-from gateway.prompt.prompter import Prompt, Prompter
+from gateway.pipeline.counting import prompt_on
+from gateway.prompt.load import load_tokenizer
+from gateway.prompt.prompter import Prompter
+from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError, SetupError
+from gateway.types.prompt import Prompt
 
 _TEXT_STYLES = ("cyan", "green", "yellow", "blue")
 _CONTROL_STYLE = "bold reverse magenta"
@@ -30,27 +36,27 @@ def show_tokens(
     name, choices = name or names.only(None), ", ".join(names.allowed(None))
     if name is None:
         raise SetupError(f"Choose a model with --model: {choices}")
-    if not names.sides(name):
+    if not names.targets(name):
         raise SetupError(f"The file has no model named {name}. It has: {choices}")
     try:
         job = _request(text, system, messages_file).to_job(0)
         target = names.resolve(name, None, job.input)[0]
         model = next(model for model in config.models if model.name == target.model)
-        prompter, kind = Prompter(model, serving=False), f" for {target.name}" if target.alias else ""
-        if prompter.inputs and text is not None and system is None:
+        tokenizer, kind = load_tokenizer(model, serving=False), f" for {target.name}" if target.alias else ""
+        if text is not None and system is None and not (isinstance(tokenizer, Prompter) and tokenizer.template):
             job = TokenizeRequest(prompt=text).to_job(0)
-        elif prompter.template is None and text is not None and system is None:
-            job, kind = TokenizeRequest(prompt=text).to_job(0), " (as a completion: the model has no chat template)"
-        prompt = prompt_of(job, ServedModel(model, prompter, Metrics(), 1), target)
+            kind = kind if tokenizer.files.pooler else " (as a completion: the model has no chat template)"
+        caller = Caller(None, RequestRecord("tokens"), Resources(metrics := Metrics()))
+        prompt = asyncio.run(prompt_on(served_model(model, tokenizer, metrics, 1), target, job, caller))
     except ApiError as error:
         raise SetupError(visible(error.message)) from None
 
     console = new_console()
-    for pieces, ids in _rows(prompter, prompt, console.width):
+    for pieces, ids in _rows(tokenizer, prompt, console.width):
         console.print(Text("\n").join([pieces, ids]), soft_wrap=True)
-    controls = len(prompter.encoder.control_ids(prompt.ids))
+    controls = len(tokenizer.encoder.control_ids(prompt.ids))
     console.print(f"\n{len(prompt.ids):,} tokens{kind}. Control tokens, with ids in brackets: {controls:,}.")
-    for notice in prompt.notices:
+    for notice in sorted(caller.record.notices):
         console.print(f"Notice: {notice}", style="yellow")
 
 
@@ -74,12 +80,12 @@ def _request(text: str | None, system: str | None, messages_file: Path | None) -
     return convert({"messages": [*instructions, {"role": "user", "content": text}]}, TokenizeRequest)
 
 
-def _rows(prompter: Prompter, prompt: Prompt, width: int) -> Iterator[tuple[Text, Text]]:
+def _rows(tokenizer: ModelTokenizer, prompt: Prompt, width: int) -> Iterator[tuple[Text, Text]]:
     """A row ends where the screen or the prompt's line does."""
-    control_ids = set(prompter.encoder.control_ids(prompt.ids))
+    control_ids = set(tokenizer.encoder.control_ids(prompt.ids))
     pieces, ids, used = Text(), Text(), 0
     for id_, style in zip(prompt.ids, cycle(_TEXT_STYLES)):
-        data = prompter.vocabulary.bytes_of(id_)
+        data = tokenizer.vocabulary.bytes_of(id_)
         # A token may hold part of a character.
         piece = visible(data.decode(errors="backslashreplace")).replace(" ", "␣")
         number, style = (f"[{id_}]", _CONTROL_STYLE) if id_ in control_ids else (str(id_), style)

@@ -13,7 +13,7 @@ from gateway.cli.terminal import new_console, visible
 from gateway.cli.verdict import ModelVerdict, ReplicaVerdict, Verdict
 from gateway.config.schema import ModelConfig
 from gateway.model.adapter import read_adapters
-from gateway.prompt.prompter import Prompter
+from gateway.prompt.load import load_tokenizer
 from gateway.types.errors import SetupError
 from gateway.verify.conversion import would_pin_a_guess
 from gateway.verify.files import verify_files
@@ -45,29 +45,29 @@ def _verify_or_explain(model: ModelConfig, write_pins: bool) -> ModelVerdict:
 
 
 def _verify(model: ModelConfig, write_pins: bool) -> ModelVerdict:
-    prompter = Prompter(model, serving=bool(model.backends))
-    read_adapters(model, prompter.files)
+    tokenizer = load_tokenizer(model, serving=bool(model.backends))
+    read_adapters(model, tokenizer.files)
     pins_to_write = model.pins if write_pins else None
     first_pins = pins_to_write is not None and is_unwritten(pins_to_write)
-    findings = verify_files(prompter, replace(model, pins=None) if first_pins else model)
+    findings = verify_files(tokenizer, replace(model, pins=None) if first_pins else model)
     if failures(findings) or not model.backends:
         reason = "the files must pass first"
         replicas = [ReplicaVerdict(n, b.type, b.url, "not checked", reason) for n, b in model.named_backends()]
     else:
         from gateway.cli.replicas import verify_replicas  # slow to import, and a check of files does not need it
 
-        replicas = verify_replicas(model, prompter)
+        replicas = verify_replicas(model, tokenizer)
     verdict = ModelVerdict(model.name, model.model, None, findings, replicas)
     if pins_to_write is None:
         return verdict
     if failures(verdict.all_findings()):
         print(f"No pins were written for {visible(model.name)}: they would record a fault.", file=sys.stderr)
         return verdict
-    if would_pin_a_guess(prompter, verdict.all_findings()):
+    if would_pin_a_guess(tokenizer, verdict.all_findings()):
         print(f"No pins were written for {visible(model.name)}: nothing proves its `split_pattern`.", file=sys.stderr)
         return verdict
-    written = write_pins_file(prompter, pins_to_write)
-    return replace(verdict, findings=verify_files(prompter, model), pins_written=written)
+    written = write_pins_file(tokenizer, pins_to_write)
+    return replace(verdict, findings=verify_files(tokenizer, model), pins_written=written)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from gateway.types.settings import Priority, ReasoningEffort, ReasoningLimit, Sa
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-CheckName = Literal[
+_FileCheck = Literal[
     "special_tokens",
     "vocabulary_size",
     "markers",
@@ -34,6 +34,8 @@ CheckName = Literal[
     "frame",
     "prefixes",
     "pins",
+]
+_LiveCheck = Literal[
     "tokenize",
     "prefill",
     "vocabulary",
@@ -48,6 +50,7 @@ CheckName = Literal[
     "agreement",
     "images",
 ]
+CheckName = Literal[_FileCheck, _LiveCheck]
 
 Text = Annotated[str, Meta(min_length=1)]
 # Sent in headers, so printable ASCII with no space at either end.

@@ -13,12 +13,12 @@ from gateway.backends.embedded import in_daemon_thread
 from gateway.config.schema import AliasConfig, KeyConfig, ModelConfig
 from gateway.fleet.memory import settle_memory
 from gateway.fleet.names import Names, Target
-from gateway.fleet.served import Groups, ServedModel
+from gateway.fleet.served import Groups, ServedModel, served_model
 from gateway.fleet.tasks import require_alike_targets
 from gateway.model.adapter import read_adapters
 from gateway.model.files import read_text
 from gateway.model.generation_config import read_defaults
-from gateway.prompt.prompter import Prompter
+from gateway.prompt.load import load_tokenizer
 from gateway.telemetry.logs import log
 from gateway.telemetry.metrics import Metrics
 from gateway.types.errors import OutageError, SetupError, invalid, no_replica
@@ -29,7 +29,7 @@ from gateway.verify.report import Finding, failures
 
 _Loaded = tuple[ModelConfig, ServedModel, list[Finding]]
 _FORMAT_KEYS = ("tool_format", "reply_format", "reasoning")
-_PROMPTER_KEYS = ("model", "task", "revision", "tokenizer", "split_pattern", "chat_template", *_FORMAT_KEYS)
+_TOKENIZER_KEYS = ("model", "task", "revision", "tokenizer", "split_pattern", "chat_template", *_FORMAT_KEYS)
 _VERDICT_SECONDS = 20  # a reload waits this long for new replicas to be verified, so that service is not interrupted
 
 
@@ -40,11 +40,11 @@ class Fleet:
         self.metrics = metrics
         self._workers = workers
         self._retiring: set[asyncio.Task[None]] = set()
-        self._prompters_loaded = 0
+        self._tokenizers_loaded = 0
 
     @property
     def is_ready(self) -> bool:
-        return any(model.is_ready for model in self.models.values())
+        return any(model.scheduler.ready for model in self.models.values())
 
     def find(self, name: str, key: KeyConfig | None) -> ServedModel:
         """For routes that only describe a model. For a weighted split, gives the model with the most weight."""
@@ -55,23 +55,22 @@ class Fleet:
         targets = self.names.resolve(job.model, key, job.input)
         if targets[0].alias is None or (parameter := job.ids_parameter) is None:
             return targets
-        if parameter != "unfinished_ids":  # a continuation goes to the side that wrote them
+        if parameter != "unfinished_ids":  # a continuation goes to the model that wrote them
             self.require_one_vocabulary(targets[0], parameter)
         return [target for target in targets if self._vocabulary_of(target) == self._vocabulary_of(targets[0])]
 
     def require_one_vocabulary(self, target: Target, parameter: str) -> None:
-        """The client of a split cannot know which side will read its ids."""
-        if (alias := target.alias) and len(set(map(self._vocabulary_of, self.names.sides(alias.name)))) > 1:
+        """The client of a split cannot know which model will read its ids."""
+        if (alias := target.alias) and len(set(map(self._vocabulary_of, self.names.targets(alias.name)))) > 1:
             problem = f"has token ids, and `{alias.name}` leads to models with different vocabularies. Name one of them"
             raise invalid(parameter, problem)
 
     def _vocabulary_of(self, target: Target) -> int:
-        return self.model_of(target).prompter.vocabulary.fingerprint
+        return self.model_of(target).tokenizer.vocabulary.fingerprint
 
     def model_of(self, target: Target) -> ServedModel:
         if target.model not in self.models:
-            message = f"The model `{target.name}` was removed while this request waited."
-            raise no_replica(message, 1)
+            raise no_replica(f"The model `{target.name}` was removed while this request waited.", 1)
         return self.models[target.model]
 
     async def start(self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig]) -> None:
@@ -85,11 +84,11 @@ class Fleet:
         await asyncio.gather(*(group.first_verdicts() for m in self.models.values() for group in m.groups.values()))
 
     async def reload(self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig]) -> None:
-        loaded_before = self._prompters_loaded
+        loaded_before = self._tokenizers_loaded
         try:
             await self._reload(configs, aliases)
         finally:
-            if self._prompters_loaded > loaded_before:  # even if the reload was refused
+            if self._tokenizers_loaded > loaded_before:  # even if the reload was refused
                 _settle_memory_soon()
 
     async def _reload(self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig]) -> None:
@@ -142,11 +141,13 @@ class Fleet:
             for served in config.served_names
         }
         for name in names.allowed(None):
-            was_ready = {side.name: self.models[side.model].can_serve(side.name) for side in self.names.sides(name)}
-            for side in names.sides(name):
-                if problems[side.name] and was_ready.get(side.name, any(was_ready.values())):
-                    who = f"{name} would lead to {side.name}, which" if side.alias else name
-                    return f"{who} would have no ready replica ({problems[side.name]}). SIGHUP tries again"
+            was_ready = {
+                target.name: self.models[target.model].can_serve(target.name) for target in self.names.targets(name)
+            }
+            for target in names.targets(name):
+                if problems[target.name] and was_ready.get(target.name, any(was_ready.values())):
+                    who = f"{name} would lead to {target.name}, which" if target.alias else name
+                    return f"{who} would have no ready replica ({problems[target.name]}). SIGHUP tries again"
         return None
 
     async def _load_all(self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig]) -> list[_Loaded]:
@@ -157,15 +158,15 @@ class Fleet:
     async def _load(self, config: ModelConfig, aliases: Sequence[AliasConfig]) -> _Loaded:
         try:
             model = self.models.get(config.name)
-            if model is None or not _has_prompter_for(model, config):
+            if model is None or not _has_tokenizer_for(model, config):
                 log.info("loading", model=config.name, source=config.model)
-                self._prompters_loaded += 1
-                prompter = await in_daemon_thread(partial(Prompter, config))
-                model = ServedModel(config, prompter, self.metrics, self._workers)
+                self._tokenizers_loaded += 1
+                tokenizer = await in_daemon_thread(partial(load_tokenizer, config))
+                model = served_model(config, tokenizer, self.metrics, self._workers)
             if _reads_generation_config(config, aliases):
-                read_defaults(model.prompter.files)  # so that a bad value is found now, and not by a request
-            await in_daemon_thread(partial(read_adapters, config, model.prompter.files))
-            findings = await in_daemon_thread(partial(verify_files, model.prompter, config))
+                read_defaults(model.tokenizer.files)  # so that a bad value is found now, and not by a request
+            await in_daemon_thread(partial(read_adapters, config, model.tokenizer.files))
+            findings = await in_daemon_thread(partial(verify_files, model.tokenizer, config))
         except SetupError as error:
             raise SetupError(f"model {config.name}: {error}") from None
         for finding in findings:
@@ -181,7 +182,7 @@ class Fleet:
 
 
 def _tasks(loaded: list[_Loaded]) -> dict[str, Task]:
-    return {config.name: model.prompter.files.task for config, model, _ in loaded}
+    return {config.name: model.tokenizer.files.task for config, model, _ in loaded}
 
 
 def _settle_memory_soon(_retired: object = None) -> None:
@@ -195,9 +196,13 @@ def _why_not_ready(served_name: str, config: ModelConfig, groups: Groups) -> str
     replicas = [replica for name in wanted if name in groups for replica in groups[name].replicas]
     if not wanted:
         return None
-    if not (ready := [replica for replica in replicas if replica.health == "ready"]):
-        return "; ".join(f"{r.name}: {r.problem or r.health}" for r in replicas) or "no address was found"
-    if served_name == config.name or "adapters" in config.accept or any(served_name in r.adapters for r in ready):
+    if not (ready := [replica for replica in replicas if replica.status.health == "ready"]):
+        return "; ".join(f"{r.name}: {r.status.problem or r.status.health}" for r in replicas) or "no address was found"
+    if (
+        served_name == config.name
+        or "adapters" in config.accept
+        or any(served_name in r.status.adapters for r in ready)
+    ):
         return None
     return "none has shown that it has this adapter"
 
@@ -208,15 +213,15 @@ def _reads_generation_config(config: ModelConfig, aliases: Sequence[AliasConfig]
     return any(layer and layer.generation_config for layer in layers)
 
 
-def _prompter_settings(config: ModelConfig) -> list[object]:
-    return [getattr(config, key) for key in _PROMPTER_KEYS]
+def _tokenizer_settings(config: ModelConfig) -> list[object]:
+    return [getattr(config, key) for key in _TOKENIZER_KEYS]
 
 
-def _has_prompter_for(model: ServedModel, config: ModelConfig) -> bool:
-    if _prompter_settings(model.config) != _prompter_settings(config):
+def _has_tokenizer_for(model: ServedModel, config: ModelConfig) -> bool:
+    if _tokenizer_settings(model.config) != _tokenizer_settings(config):
         return False
     path = config.chat_template
-    return path is None or path == "chatml" or read_text(Path(path)) == model.prompter.files.templates["default"]
+    return path is None or path == "chatml" or read_text(Path(path)) == model.tokenizer.files.templates["default"]
 
 
 def _engines(configs: Iterable[ModelConfig]) -> dict[tuple[str, str], object]:
@@ -225,7 +230,7 @@ def _engines(configs: Iterable[ModelConfig]) -> dict[tuple[str, str], object]:
             replace(backend, drain=False),
             config.context_length,
             config.adapters,
-            _prompter_settings(config),
+            _tokenizer_settings(config),
         )
         for config in configs
         for name, backend in config.named_backends()

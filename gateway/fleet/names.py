@@ -44,7 +44,7 @@ class Names:
 
     def reachable(self, key: KeyConfig | None) -> set[str]:
         """The models and adapters that may answer the key. A fallback is used only if the key lists it anyway."""
-        return {side.name for name in self.allowed(key) for side in self.sides(name)}
+        return {target.name for name in self.allowed(key) for target in self.targets(name)}
 
     def only(self, key: KeyConfig | None) -> str | None:
         """The only model that the key may use. If it may use none directly, its only alias or adapter.
@@ -57,7 +57,7 @@ class Names:
         return models[0] if len(models) == 1 else None
 
     def _generates(self, name: str) -> bool:
-        return all(self._tasks.get(side.model, "generate") == "generate" for side in self.sides(name))
+        return all(self._tasks.get(target.model, "generate") == "generate" for target in self.targets(name))
 
     def _default(self, key: KeyConfig | None) -> str:
         """The name to use for a request that has none, as on TGI's routes."""
@@ -68,22 +68,22 @@ class Names:
             raise invalid("model", problem, "missing_required_parameter")
         return name or ""
 
-    def sides(self, name: str) -> list[Target]:
+    def targets(self, name: str) -> list[Target]:
         """The targets of a name, without fallbacks: several for a weighted split, none for an unknown name."""
         if alias := self.aliases.get(name):
-            return [Target(side, self._models[side], alias) for side, weight in alias.weights.items() if weight]
+            return [Target(target, self._models[target], alias) for target, weight in alias.weights.items() if weight]
         return [Target(name, self._models[name])] if name in self._models else []
 
     def resolve(self, name: str, key: KeyConfig | None, request_input: object = None) -> list[Target]:
         """The target that gets the request, then the fallbacks that the key may use. The input decides a split."""
         name = name or self._default(key)
-        sides = self.sides(name)
-        if not sides or (key and not key.allows(name)):
+        targets = self.targets(name)
+        if not targets or (key and not key.allows(name)):
             raise self.not_found(name, key)
-        alias = sides[0].alias
+        alias = targets[0].alias
         if alias is None:
-            return sides
-        first = sides[0] if len(sides) == 1 else _side_for(request_input, alias, sides)
+            return targets
+        first = targets[0] if len(targets) == 1 else _target_for(request_input, alias, targets)
         fallbacks = [each for each in alias.fallbacks if each != first.name and (key is None or key.allows(each))]
         return [first, *(Target(each, self._models[each], alias) for each in fallbacks)]
 
@@ -95,18 +95,18 @@ class Names:
         return ApiError(404, "model_not_found", message, param="model")
 
 
-def _side_for(request_input: object, alias: AliasConfig, sides: list[Target]) -> Target:
-    """Weighted rendezvous hashing: gateways agree, and a side that gains weight loses no conversation."""
+def _target_for(request_input: object, alias: AliasConfig, targets: list[Target]) -> Target:
+    """Weighted rendezvous hashing: gateways agree, and a target that gains weight loses no conversation."""
     weights = alias.weights
     if request_input is None:
-        return max(sides, key=lambda side: weights[side.name])
+        return max(targets, key=lambda target: weights[target.name])
     opening = hashlib.sha256(msgspec.json.encode([alias.name, _opening(request_input)])).digest()
 
-    def score(side: Target) -> float:
-        draw = int.from_bytes(hashlib.sha256(opening + side.name.encode()).digest()[:6])
-        return weights[side.name] / -math.log((draw + 0.5) / 2**48)
+    def score(target: Target) -> float:
+        draw = int.from_bytes(hashlib.sha256(opening + target.name.encode()).digest()[:6])
+        return weights[target.name] / -math.log((draw + 0.5) / 2**48)
 
-    return max(sides, key=score)
+    return max(targets, key=score)
 
 
 def _opening(request_input: object) -> object:

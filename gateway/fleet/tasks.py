@@ -1,11 +1,14 @@
 """A name has one task, and a request must come by that task's route."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from gateway.config.schema import AliasConfig, ModelConfig
+from gateway.fleet.served import ServedModel
 from gateway.types.errors import ApiError, SetupError
 from gateway.types.pooling import Task
 
+M = TypeVar("M", bound=ServedModel)
 _USES = {
     "generate": "generates text. Use /v1/chat/completions",
     "embed": "makes embeddings. Use /v1/embeddings",
@@ -13,8 +16,10 @@ _USES = {
 }
 
 
-def wrong_route(name: str, task: Task) -> ApiError:
-    return ApiError(400, "wrong_route", f"The model `{name}` {_USES[task]}.", param="model")
+def for_task(model: ServedModel, kind: type[M], task: Task, name: str) -> M:
+    if not isinstance(model, kind) or model.tokenizer.files.task != task:
+        raise ApiError(400, "wrong_route", f"The model `{name}` {_USES[model.tokenizer.files.task]}.", param="model")
+    return model
 
 
 def require_alike_targets(

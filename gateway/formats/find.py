@@ -19,7 +19,7 @@ _UNKNOWN_CALLS = "the template does not show how the model writes a call, in any
 _IGNORES_TOOLS = "this model's chat template ignores tools, so it would never see them"
 
 
-class ModelFormat(Struct, frozen=True, kw_only=True):
+class TemplateAnalysis(Struct, frozen=True, kw_only=True):
     syntax: Syntax
     end_of_turn: str | None = None
     end_of_calls: str | None = None
@@ -45,7 +45,7 @@ def configured_format(model: ModelConfig) -> ReplyFormat:
 
 def find_format(
     template: Template, model: ModelConfig, added_tokens: Collection[str], declared_ends: set[str], published: Any
-) -> ModelFormat:
+) -> TemplateAnalysis:
     probe, configured = Probe(template, added_tokens), configured_format(model)
     stated, corrected = published_format(published, declared_ends), known.correction_for(template.source).format
 
@@ -85,7 +85,7 @@ def find_format(
         syntax, reasoning_problem = Syntax(replace(description, reasoning=None), added_tokens), None
     elif reasoning_problem and not expects_reasoning:  # no prompt tells whether it will reason, so any reply may
         answer_problem = answer_problem or reasoning_problem
-    return ModelFormat(
+    return TemplateAnalysis(
         syntax=syntax,
         end_of_turn=end_of_turn,
         end_of_calls=end_of_calls,

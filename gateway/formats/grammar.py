@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from gateway.backends.grammar import for_guidance
 from gateway.formats.values import options_of, properties_of
+from gateway.grammar.schemas import for_guidance
 from gateway.types.generation import Schema
 
 NO_ARGUMENTS: Schema = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gateway.config.reply_format import Block, written
 from gateway.formats.bodies import BodyReader
-from gateway.formats.form import Handover, HeldCall, ReplyForm
+from gateway.formats.parse_options import Handover, HeldCall, ParseOptions
 from gateway.formats.scanner import END, EndOfReplyError, MalformedError, Match, Pattern, Reading, Scanner
 from gateway.formats.syntax import TOKEN, CallSyntax, Syntax
 from gateway.types.update import CallArguments, CallStart, Cut, Part, Reasoning, Text
@@ -29,7 +29,7 @@ def new_call_id(syntax: Syntax) -> str:
 
 
 class ReplyParser:
-    def __init__(self, form: ReplyForm) -> None:
+    def __init__(self, form: ParseOptions) -> None:
         assert form.syntax is not None
         self.tools, self.decode = form.tools, form.syntax.alphabet.decode
         self.section: Cut = "reasoning" if form.in_reasoning else "text"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from gateway.config.reply_format import written
 from gateway.formats.derive import without_empty_block
 from gateway.formats.derive_calls import until_end
-from gateway.formats.form import ReplyForm
+from gateway.formats.parse_options import ParseOptions
 from gateway.formats.parser import ReplyParser
 from gateway.formats.probe import ANSWER, NAME, OTHER_NAME, THOUGHT, Probe, reply, tools_for
 from gateway.formats.syntax import Syntax
@@ -66,7 +66,7 @@ def _first_problem(
             # The history has dropped the block's end, which the model does write.
             is_open, turn = False, without_empty_block(turn, block)
         schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools_for(calls) if tools}
-        form = ReplyForm(syntax=syntax, may_reason=bool(block), in_reasoning=is_open, tools=schemas)
+        form = ParseOptions(syntax=syntax, may_reason=bool(block), in_reasoning=is_open, tools=schemas)
         got_text, got_thought, got_calls = _parsed(form, turn)
         if calls and not thought:  # some templates show the text beside a call as reasoning
             got_text, got_thought = got_text or got_thought, ""
@@ -80,7 +80,7 @@ def _first_problem(
     return None
 
 
-def _parsed(form: ReplyForm, turn: str) -> tuple[str, str, list[list[object]]]:
+def _parsed(form: ParseOptions, turn: str) -> tuple[str, str, list[list[object]]]:
     assert form.syntax is not None
     parts = ReplyParser(form).finish(form.syntax.alphabet.encode(turn), was_cut=False)
     calls: list[list[object]] = []

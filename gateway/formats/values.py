@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.backends.grammar import resolve
+from gateway.grammar.schemas import resolve
 from gateway.types.generation import Schema
 
 _JSON_TYPES: dict[type, tuple[str, ...]] = {

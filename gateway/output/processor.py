@@ -6,33 +6,22 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.formats.form import Handover, HeldCall, ReplyForm
+from gateway.formats.parse_options import Handover, HeldCall, ParseOptions
 from gateway.formats.parser import ReplyParser, new_call_id
 from gateway.output.loops import LoopDetector, ends_in_loop
 from gateway.output.stops import StopMatcher
 from gateway.output.tokens import describe, describe_prompt
 from gateway.prompt.budget import Budget
 from gateway.prompt.prompter import Prompter
-from gateway.types.generation import Delta, Logprobs, Sampling
+from gateway.types.generation import Delta, Logprobs
+from gateway.types.job import JobOptions, Texts
 from gateway.types.update import CallArguments, CallStart, Cut, Finish, Part, Text, TokenLogprob, Truncation, Update
 
 _new_decoder = codecs.getincrementaldecoder("utf-8")
 
-
-class OutputOptions(Struct, frozen=True):
-    """What a job asks of its reply, beyond the form. The fields are those of `Job`."""
-
-    sampling: Sampling = Sampling()
-    lists_tokens: bool = False
-    echoes_prompt: bool = False
-    includes_stop: bool = False
-    stop_strings: tuple[str, ...] = ()
-
-
-_NO_OPTIONS = OutputOptions()
+_PLAIN_JOB = JobOptions(input=Texts([]), size=0)
 
 
 class OutputProcessor:
@@ -40,20 +29,20 @@ class OutputProcessor:
         self,
         choice: int,
         prompter: Prompter,
-        form: ReplyForm,
+        parsing: ParseOptions,
         top_logprobs: int | None,
         prompt_ids: list[int] | None = None,
         stop_loops: bool = False,
         spent: int = 0,
-        options: OutputOptions = _NO_OPTIONS,
+        options: JobOptions = _PLAIN_JOB,
     ) -> None:
         """`spent` is how many tokens earlier generations of this choice have written."""
         self.tokens = spent
         self.finish: Finish | None = None  # of this generation
         self.handover: Handover | None = None
-        self.calls, self.has_broken_call = form.calls_before, False
+        self.calls, self.has_broken_call = parsing.calls_before, False
         self._choice = choice
-        self._form = form
+        self._parsing = parsing
         self._prompt_ids = prompt_ids
         self._vocabulary = prompter.vocabulary
         self._options = options
@@ -62,13 +51,13 @@ class OutputProcessor:
         self._top_logprobs = 0 if top_logprobs is None and options.lists_tokens else top_logprobs
         # Bytes, not pieces, so that a character may span tokens and an unfinished one spoils only itself.
         self._decode = _new_decoder("replace").decode
-        self._begun_ids = () if spent else form.unfinished_ids
+        self._begun_ids = () if spent else parsing.unfinished_ids
         for id_ in self._begun_ids:
             self._decode(self._vocabulary.bytes_of(id_))
-        self._strips_space = form.new_turn and self._vocabulary.adds_space
-        self._parser = None if form.is_plain else ReplyParser(form)
+        self._strips_space = parsing.new_turn and self._vocabulary.adds_space
+        self._parser = None if parsing.is_plain else ReplyParser(parsing)
         kept = options.stop_strings if options.includes_stop else ()
-        self._stops = StopMatcher(form.stop_strings, kept) if form.stop_strings else None
+        self._stops = StopMatcher(parsing.stop_strings, kept) if parsing.stop_strings else None
         self._is_plain = not (self._parser or self._stops) and self._top_logprobs is None
         self._loops = LoopDetector(self._vocabulary.bytes_of) if stop_loops else None
         self._marker_characters = prompter.marker_characters
@@ -122,15 +111,19 @@ class OutputProcessor:
         return update
 
     @property
+    def ids(self) -> list[int]:
+        return self._taken_ids + self._ids
+
+    @property
     def held_call(self) -> HeldCall | None:
         return next((part for part in self._parts if isinstance(part, HeldCall)), None)
 
     def settle(self, held: HeldCall, *, is_valid: bool) -> None:
         """Releases a held call, or ends the generation where that call's body began."""
-        assert self._form.syntax is not None
+        assert self._parsing.syntax is not None
         at = self._parts.index(held)
         if is_valid:
-            start = CallStart(held.index, new_call_id(self._form.syntax), held.handover.name)
+            start = CallStart(held.index, new_call_id(self._parsing.syntax), held.handover.name)
             self._parts[at : at + 1] = [start, CallArguments(held.index, held.arguments)]
         else:
             del self._parts[at:]
@@ -145,7 +138,7 @@ class OutputProcessor:
 
     def written_before(self, offset: int) -> tuple[list[int], str]:
         """The ids up to a place in the parser's text, and the text that is left over if that is inside a token."""
-        ids = self._taken_ids + self._ids
+        ids = self.ids
         count = bisect_left(self._ends, self._ends[bisect_right(self._ends, offset) - 1])
         while 0 < count < len(ids) and self._vocabulary.continues_character(ids[count]):
             count -= 1
@@ -173,7 +166,7 @@ class OutputProcessor:
 
     def _write_singly(self, ids: list[int], logprobs: list[Logprobs] | None) -> bool:
         """Token by token, so that usage ends at the very token that completes a stop. True if one did."""
-        parser, ends, cap = self._parser, self._ends, self._form.max_reasoning_tokens
+        parser, ends, cap = self._parser, self._ends, self._parsing.max_reasoning_tokens
         for at, id_ in enumerate(ids):
             self.tokens += 1
             self._ids.append(id_)
@@ -253,7 +246,7 @@ class OutputProcessor:
         parser, stops = self._parser, self._stops
         rest, unfinished = self._decode(b"", True), list[int]()
         if rest and cut_by:  # the model has not finished this character, so it is left to a continuation
-            rest, unfinished = "", self._vocabulary.last_run([*self._begun_ids, *self._taken_ids, *self._ids])
+            rest, unfinished = "", self._vocabulary.last_run([*self._begun_ids, *self.ids])
         if parser is None:
             self._add([Text(rest)])
         else:
@@ -265,8 +258,8 @@ class OutputProcessor:
             self._add_text(stops.flush())
         if cut_by and not (stops and stops.matched):
             cut: Cut = parser.section if parser else "text"
-            looping = cut_by.cause == "loop" or ends_in_loop(self._taken_ids + self._ids, self._vocabulary.bytes_of)
-            cut = "json" if cut == "text" and self._form.is_json else cut
+            looping = cut_by.cause == "loop" or ends_in_loop(self.ids, self._vocabulary.bytes_of)
+            cut = "json" if cut == "text" and self._parsing.is_json else cut
             truncation = Truncation(cut_by.cause, cut, cut_by.tokens, looping, tuple(unfinished))
             self.finish = Finish("length", truncation, self._reasoning_tokens())
         else:

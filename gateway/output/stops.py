@@ -25,7 +25,7 @@ class StopMatcher:
             self._held = ""
             return text[: end if self.matched in self._kept else start]
         for stop, begun in self._begun.items():
-            self._begun[stop] = _unfinished_match(text[len(self._held) - begun :], (stop,))
+            self._begun[stop] = _unfinished_match(text[len(self._held) - begun :], stop)
         certain = len(text) - max(self._begun.values())
         self._held = text[certain:]
         return text[:certain]
@@ -36,13 +36,9 @@ class StopMatcher:
         return held
 
 
-def _unfinished_match(text: str, needles: Sequence[str]) -> int:
-    """How many characters at the end of the text may turn out to begin a needle."""
-    longest = 0
-    for needle in needles:
-        at = text.find(needle[0], max(0, len(text) - len(needle) + 1))
-        while at >= 0 and not needle.startswith(text[at:]):
-            at = text.find(needle[0], at + 1)
-        if at >= 0:
-            longest = max(longest, len(text) - at)
-    return longest
+def _unfinished_match(text: str, stop: str) -> int:
+    """How many characters at the end of the text may turn out to begin the stop."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) - at if at >= 0 else 0

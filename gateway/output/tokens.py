@@ -10,13 +10,7 @@ from gateway.types.update import TokenLogprob
 _IMPOSSIBLE = -9999.0  # OpenAI's logprob for what JSON cannot hold
 
 
-def describe(
-    vocabulary: Vocabulary,
-    id_: int,
-    text: str,
-    logprobs: Logprobs | None,
-    alternatives: int,
-) -> TokenLogprob:
+def describe(vocabulary: Vocabulary, id_: int, text: str, logprobs: Logprobs | None, alternatives: int) -> TokenLogprob:
     def token(id_: int, text: str, logprob: float, others: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
         is_special = id_ in vocabulary.special_ids
         return TokenLogprob(id_, vocabulary.bytes_of(id_), text, is_special, logprob, others)

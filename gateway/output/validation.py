@@ -3,7 +3,7 @@
 from itertools import takewhile
 
 from gateway.backends.base import BackendError
-from gateway.prompt.prompter import Prompter
+from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.types.generation import Delta, Generation, Logprobs
 from gateway.types.image import added_tokens
 
@@ -11,14 +11,12 @@ _MAX_LOGPROB = 0.01  # zero, but for rounding
 
 
 class DeltaValidator:
-    __slots__ = ("_generation", "_id_limit", "_owes_prompt", "_sampling", "_special_ids")
-
-    def __init__(self, prompter: Prompter, generation: Generation) -> None:
+    def __init__(self, tokenizer: ModelTokenizer, generation: Generation) -> None:
         self._generation = generation
         self._sampling = generation.sampling
         self._owes_prompt = generation.sampling.prompt_logprobs is not None
-        self._id_limit = prompter.vocabulary.id_limit
-        self._special_ids = prompter.vocabulary.special_ids
+        self._id_limit = tokenizer.vocabulary.id_limit
+        self._special_ids = tokenizer.vocabulary.special_ids
 
     def validate(self, delta: Delta) -> None:
         for id_ in delta.ids:

@@ -3,29 +3,27 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from gateway.access.limits import KeyLimitError
+from gateway.access.caller import Caller, KeyLimitError
 from gateway.fleet.names import Target
 from gateway.telemetry.logs import log
 from gateway.telemetry.metrics import FallbackReason, Metrics
-from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 
 T = TypeVar("T")
 
 
 async def with_fallbacks(
-    attempt: Callable[[Target], Awaitable[T]],
-    targets: Sequence[Target],
-    record: RequestRecord,
-    metrics: Metrics,
-    is_too_late: Callable[[], bool] = lambda: False,
+    attempt: Callable[[Target], Awaitable[T]], targets: Sequence[Target], caller: Caller, metrics: Metrics
 ) -> T:
-    notices = set(record.notices)
+    record = caller.record
+    notices = tuple(record.notices)
     refusals: list[tuple[ApiError, tuple[str, str, str]]] = []
     reason: FallbackReason | None = None
     for target in targets:
         if reason:
-            record.start_again(notices | {"model_fallback"})
+            await caller.settle()
+            record.start_again()
+            record.notify(*notices, "model_fallback")
             metrics.fallbacks.labels(record.alias, target.name, reason).inc()
             log.info("model_fallback", id=record.id, alias=record.alias, model=target.name, reason=reason)
         try:
@@ -33,7 +31,7 @@ async def with_fallbacks(
         except ApiError as error:
             # A fallback that cannot serve this kind of request is passed over, for the earlier reason.
             reason = _reason_for(error) or reason
-            if reason is None or isinstance(error, KeyLimitError) or is_too_late():
+            if reason is None or len(targets) == 1 or isinstance(error, KeyLimitError) or record.has_streamed:
                 raise
             refusals.append((error.with_traceback(None), (record.model, record.served_name, record.backend)))
     # The client should hear that it may try again, if that is true of any of the models.

@@ -3,13 +3,13 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.backends.grammar import for_guidance, guidance_source
-from gateway.backends.grammar_relaxing import Relaxation, beyond_every_grammar, relaxed
-from gateway.backends.grammar_trial import first_problem
 from gateway.formats.grammar import NO_ARGUMENTS, arguments_schema, name_schema
+from gateway.grammar.relaxing import Relaxation, beyond_every_grammar, relaxed
+from gateway.grammar.schemas import for_guidance, guidance_source
+from gateway.grammar.trial import first_problem
 from gateway.types.errors import invalid
 from gateway.types.generation import Constraint, Schema, TextConstraint
-from gateway.types.job import Job
+from gateway.types.job import ResolvedJob
 
 
 class Grammars(Struct, frozen=True):
@@ -33,10 +33,10 @@ class Grammars(Struct, frozen=True):
         return [*((schema, False) for schema in for_calls), *([] if self.answer is None else [(self.answer, True)])]
 
 
-def grammars_for(job: Job) -> Grammars:
+def grammars_for(job: ResolvedJob) -> Grammars:
     if not (job.needs_grammar or job.tools):
         return Grammars()
-    answer, choice, tools = job.sampling.constraint, job.tool_choice, job.tool_schemas
+    answer, choice, tools = job.sampling.constraint, job.tool_choice, job.tools
     if isinstance(answer, TextConstraint):
         if tools:
             raise invalid(job.schema_parameter, "only a JSON schema can be combined with `tools`")
@@ -44,13 +44,13 @@ def grammars_for(job: Job) -> Grammars:
             raise invalid(job.schema_parameter, f"no grammar can enforce it: {problem[1]}")
         return Grammars(answer)
     if not job.needs_grammar:
-        strict = [tool["function"]["name"] for tool in job.tools if tool["function"].get("strict")]
-        arguments = {name: arguments_schema(tools[name]) for name in strict}
+        strict = [name for name, tool in tools.items() if tool["function"].get("strict")]
+        arguments = {name: arguments_schema(job.schema_of(name)) for name in strict}
         grammars = Grammars(None, arguments).relaxed(beyond_every_grammar)
         is_refused = bool(strict and first_problem(list(map(for_guidance, grammars.arguments.values()))))
         return Grammars(has_unenforced_tools=True) if is_refused else grammars
 
-    arguments = {name: arguments_schema(tools[name]) for name in job.callable_tools}
+    arguments = {name: arguments_schema(job.schema_of(name)) for name in job.callable_tools}
     grammars = Grammars(answer, arguments).relaxed(beyond_every_grammar)
     parts = [(grammars.answer, job.schema_parameter, "this schema")] if isinstance(grammars.answer, dict) else []
     parts += [(schema, "tools", f"the parameters of {name}") for name, schema in grammars.arguments.items()]

@@ -1,9 +1,12 @@
 """Gets the bytes that an image's URL stands for. Engines never see the URL, so they fetch nothing."""
 
 import binascii
+import ssl
+from contextlib import aclosing
+from functools import cache
 from urllib.parse import unquote
 
-import aiohttp
+import httpx
 from yarl import URL
 
 from gateway.config.schema import ImagesConfig
@@ -11,8 +14,8 @@ from gateway.types.errors import ApiError, invalid
 from gateway.types.image import ImagePart
 
 _MAX_REDIRECTS = 3
-_REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_URL_CHARACTERS = 8192
+_system_trust = cache(ssl.create_default_context)
 
 
 class TooManyBytesError(Exception):
@@ -41,7 +44,7 @@ def decode_data_url(part: ImagePart, max_bytes: int) -> bytes:
 
 
 def allowed_url(text: str, config: ImagesConfig, place: str, base: URL | None = None) -> URL:
-    """The request goes to this very object, so no second parser can read another host in it."""
+    """The request is made of this very object's parts, so no second parser can read another host in it."""
     try:
         url = URL(text[: _MAX_URL_CHARACTERS + 1], encoded=text.isascii() and " " not in text)
         url = base.join(url) if base else url
@@ -61,18 +64,16 @@ def allowed_url(text: str, config: ImagesConfig, place: str, base: URL | None = 
 async def fetch(part: ImagePart, config: ImagesConfig, max_bytes: int) -> bytes:
     url = allowed_url(part.url, config, part.place)
     try:
-        # Nothing is unpacked, since a small body can unpack to gigabytes.
-        async with aiohttp.ClientSession(
-            cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False, headers={"accept-encoding": "identity"}
-        ) as session:
+        # A transport has no cookies, proxies or redirects of its own.
+        async with httpx.AsyncHTTPTransport(verify=_system_trust()) as transport:
             for _ in range(1 + _MAX_REDIRECTS):
-                async with session.get(url, allow_redirects=False) as response:
-                    if response.status == 200:
+                async with aclosing(await transport.handle_async_request(_request_for(url))) as response:
+                    if response.status_code == 200:
                         return await _read(response, max_bytes)
-                    if response.status not in _REDIRECTS or "location" not in response.headers:
-                        raise not_fetched(part, f"its host answered {response.status}")
+                    if not response.has_redirect_location:
+                        raise not_fetched(part, f"its host answered {response.status_code}")
                     url = allowed_url(response.headers["location"], config, part.place, base=url)
-    except (aiohttp.ClientError, OSError, ValueError) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
         raise not_fetched(part, f"the connection failed ({type(error).__name__})") from None
     raise not_fetched(part, f"it redirects more than {_MAX_REDIRECTS} times")
 
@@ -81,11 +82,17 @@ def not_fetched(part: ImagePart, why: str) -> ApiError:
     return invalid(part.place, f"could not be fetched: {why}", "image_not_fetched")
 
 
-async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
-    if (response.content_length or 0) > max_bytes:
+def _request_for(url: URL) -> httpx.Request:
+    address = httpx.URL(scheme=url.scheme, host=url.raw_host, port=url.port, raw_path=url.raw_path_qs.encode())
+    return httpx.Request("GET", address, headers={"accept-encoding": "identity", "user-agent": "verbatim-gateway"})
+
+
+async def _read(response: httpx.Response, max_bytes: int) -> bytes:
+    """Nothing is unpacked, since a small body can unpack to gigabytes."""
+    if int(response.headers.get("content-length", 0)) > max_bytes:
         raise TooManyBytesError
     body = bytearray()
-    async for chunk in response.content.iter_any():
+    async for chunk in response.aiter_raw():
         body += chunk
         if len(body) > max_bytes:
             raise TooManyBytesError

@@ -5,29 +5,28 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gateway.access.executor import FairExecutor
+from gateway.access.caller import Caller
 from gateway.config.schema import ImagesConfig
-from gateway.fleet.served import ServedModel
+from gateway.fleet.served import ChatModel
 from gateway.model.image_files import BadImageError, TooManyPixelsError, read_image
 from gateway.pipeline.image_urls import TooManyBytesError, allowed_url, decode_data_url, fetch, is_data_url, not_fetched
-from gateway.telemetry.record import RequestRecord
 from gateway.types.conversation import Conversation
 from gateway.types.errors import ApiError, invalid, unsupported
 from gateway.types.image import Image, ImagePart
-from gateway.types.job import Job
+from gateway.types.job import ResolvedJob
 
 
-async def with_images(job: Job, model: ServedModel, executor: FairExecutor, record: RequestRecord) -> Job:
+async def with_images(job: ResolvedJob, model: ChatModel, caller: Caller) -> ResolvedJob:
     chat = job.input
     if not isinstance(chat, Conversation) or not (parts := chat.image_parts):
         return job
     config, placeholder = model.config.images, _require_vision(model, parts)
     model.image_counter.ready_replicas()  # nothing is fetched or decoded for a request that cannot be served
-    files = await _files_of(parts, config, executor, record)
-    images = await executor.run(record, partial(_read_all, parts, files, placeholder, config))
-    counted = iter([await model.image_counter.counted(image, record) for image in images])
+    files = await _files_of(parts, config, caller)
+    images = await caller.run(partial(_read_all, parts, files, placeholder, config))
+    counted = iter([await model.image_counter.counted(image, caller.record) for image in images])
     if any(part.wants_low_detail for part in parts):
-        record.notices.add("parameter_ignored")
+        caller.record.notify("parameter_ignored")
     messages = [
         message | {"images": [replace(part, url="", image=next(counted)) for part in message["images"]]}
         if "images" in message
@@ -37,7 +36,7 @@ async def with_images(job: Job, model: ServedModel, executor: FairExecutor, reco
     return replace(job, input=replace(chat, messages=messages))
 
 
-def _require_vision(model: ServedModel, parts: list[ImagePart]) -> int:
+def _require_vision(model: ChatModel, parts: list[ImagePart]) -> int:
     """Gives the model's placeholder."""
     prompter, most = model.prompter, model.config.images.max_count
     if prompter.files.has_vision and prompter.image_id is None:
@@ -50,9 +49,7 @@ def _require_vision(model: ServedModel, parts: list[ImagePart]) -> int:
     return prompter.image_id
 
 
-async def _files_of(
-    parts: list[ImagePart], config: ImagesConfig, executor: FairExecutor, record: RequestRecord
-) -> list[bytes]:
+async def _files_of(parts: list[ImagePart], config: ImagesConfig, caller: Caller) -> list[bytes]:
     for part in parts:
         if not is_data_url(part.url):
             allowed_url(part.url, config, part.place)
@@ -61,7 +58,7 @@ async def _files_of(
     for part in parts:
         try:
             if is_data_url(part.url):
-                files.append(await executor.run(record, partial(decode_data_url, part, room)))
+                files.append(await caller.run(partial(decode_data_url, part, room)))
             else:
                 async with asyncio.timeout_at(deadline):
                     files.append(await fetch(part, config, room))

@@ -1,48 +1,49 @@
 """Turns a job into a plan: for each choice, what to ask of a replica and what to look for in its reply."""
 
+from typing import Generic, TypeVar
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.backends.base import Backend, Refusal
-from gateway.backends.grammar_relaxing import FOR_WEAKER_GRAMMARS
-from gateway.fleet.served import ServedModel
-from gateway.formats.form import ReplyForm
-from gateway.output.processor import OutputOptions
+from gateway.fleet.served import ChatModel
+from gateway.formats.parse_options import ParseOptions
+from gateway.grammar.relaxing import FOR_WEAKER_GRAMMARS
 from gateway.pipeline.grammar import Grammars, grammars_for
-from gateway.pipeline.options import output_options, with_options
 from gateway.pipeline.prompts import prompts_that_fit, starts_freely
-from gateway.prompt.prompter import Prompt, Prompter
+from gateway.prompt.prompter import Prompter
 from gateway.prompt.text_form import TextForm, text_form
 from gateway.routing.prefixes import Affinity
 from gateway.routing.request import GenerationRequest
 from gateway.types.conversation import Conversation
 from gateway.types.errors import invalid, unsupported
-from gateway.types.job import Job, Texts
+from gateway.types.job import ResolvedJob, Texts
+from gateway.types.notice import Notices
+from gateway.types.prompt import Prompt
 
 # Beyond these sizes, encoding would hold up other streams for more than a few milliseconds.
 INLINE_BYTES, INLINE_BYTES_FAST = 12_000, 48_000
 _SEEDS = 2**63
+Part = TypeVar("Part")
 
 
 class Choice(Struct, frozen=True):
     index: int
     request: GenerationRequest
-    form: ReplyForm
+    parsing: ParseOptions
     counts_prompt: bool  # a prompt is counted once, however many choices it has
-    options: OutputOptions
     # For a choice that takes several generations:
     prompt: Prompt
     grammars: Grammars
-    starts_freely: bool
 
 
-class Plan(Struct, frozen=True):
-    choices: list[Choice]
+class Plan(Struct, Generic[Part], frozen=True):
+    parts: list[Part]  # choices, or batches
     prompt_tokens: int
-    notices: list[str]
+    notices: Notices
 
 
-def can_plan_inline(job: Job, model: ServedModel) -> bool:
+def can_plan_inline(job: ResolvedJob, model: ChatModel) -> bool:
     """Whether the work may be done on the event loop. A thread costs more than a short prompt does."""
     if job.needs_grammar or job.trim_history:
         return False
@@ -60,12 +61,9 @@ def _has_nested_values(conversation: Conversation) -> bool:
     return any("tool_calls" in message for message in conversation.messages)
 
 
-def make_plan(job: Job, model: ServedModel, key_name: str | None) -> Plan:
-    job = with_options(job, model)
-    chat = job.input if isinstance(job.input, Conversation) else None
+def make_plan(job: ResolvedJob, model: ChatModel, key_name: str | None) -> Plan[Choice]:
+    _require_sound_sampling(job, model.prompter)
     grammars, sampling = grammars_for(job), job.sampling
-    if sampling.logit_bias:
-        model.prompter.from_ids(list(sampling.logit_bias), "logit_bias")
     prompts = prompts_that_fit(job, model, grammars)
     notices = [notice for prompt in prompts for notice in prompt.notices]
     if grammars.has_unenforced_tools:
@@ -77,48 +75,50 @@ def make_plan(job: Job, model: ServedModel, key_name: str | None) -> Plan:
     if grammars.is_relaxed:
         notices.append("schema_relaxed")
         sampling = sampling.under(grammars.answer)
-    adapter = None if job.model == model.config.name else job.model
-    namespace = f"{adapter} {sampling.cache_salt}"  # engines cache these apart
-    choices: list[Choice] = []
-    options = output_options(job)
+    chat, choices = job.input if isinstance(job.input, Conversation) else None, list[Choice]()
+    namespace = f"{job.adapter} {sampling.cache_salt}"  # engines cache these apart
     for prompt in prompts:
         if not prompt.ids:
             raise invalid(job.prompt_parameter, "gives the model no token to begin from")
-        form = _reply_form(job, model.prompter, prompt, grammars)
+        parsing = _parse_options(job, model.prompter, prompt, grammars)
         request = GenerationRequest(
+            job=job,
             ids=prompt.ids,
             images=prompt.images,
             text=text_for_backends(model, prompt if _adds_special_tokens(job) else Prompt(prompt.ids)),
             sampling=sampling,
             refusals=refusals,
             max_tokens=job.max_tokens,
-            configured_limit=job.configured_limit,
-            adapter=adapter,
             affinity=Affinity.of_chat(chat, namespace) if chat else Affinity.of_ids(prompt.ids, namespace),
             key_name=key_name,
             priority=sampling.priority,
-            streamed=job.streamed,
-            stop_strings=form.stop_strings,
-            engine_may_stop=form.is_plain,
-            stop_loops=model.config.stop_loops if job.stop_loops is None else job.stop_loops,
-            prompt_parameter=job.prompt_parameter,
+            stop_strings=parsing.stop_strings,
+            engine_may_stop=parsing.is_plain,
             schema_parameter="tools" if grammars.answer is None else job.schema_parameter,
             needs_grammar=job.needs_grammar,
         )
         for number in range(job.choices_per_prompt):
             own = _with_own_seed(request, number)
-            choices.append(
-                Choice(len(choices), own, form, number == 0, options, prompt, grammars, starts_freely(job, prompt))
-            )
-    return Plan(choices, sum(prompt.length for prompt in prompts), notices)
+            choices.append(Choice(len(choices), own, parsing, number == 0, prompt, grammars))
+    return Plan(choices, sum(prompt.length for prompt in prompts), tuple(notices))
 
 
-def _refusals(job: Job, model: ServedModel, grammars: Grammars) -> dict[str, Refusal | None]:
-    """Judged here, because that takes time, and the pool asks for each choice and replica.
+def _require_sound_sampling(job: ResolvedJob, prompter: Prompter) -> None:
+    sampling = job.sampling
+    if sampling.stop_token_ids:
+        prompter.from_ids(list(sampling.stop_token_ids), "stop_token_ids")
+    if sampling.logit_bias:
+        prompter.from_ids(list(sampling.logit_bias), "logit_bias")
+    if job.needs_grammar and (name := next(filter(sampling.uses, ("min_tokens", "ignore_eos")), None)):
+        raise invalid(name, "a constrained reply ends where its grammar does")
+
+
+def _refusals(job: ResolvedJob, model: ChatModel, grammars: Grammars) -> dict[str, Refusal | None]:
+    """Judged here, because that takes time, and the scheduler asks for each choice and replica.
 
     They cover every grammar of the reply, so that no replica begins one that it cannot finish.
     """
-    backends = {replica.config.type: replica.backend for replica in model.pool.replicas}
+    backends = {replica.config.type: replica.backend for replica in model.scheduler.replicas}
 
     def first_refusal(backend: Backend) -> Refusal | None:
         for schema, is_answer in grammars.schemas:
@@ -130,9 +130,9 @@ def _refusals(job: Job, model: ServedModel, grammars: Grammars) -> dict[str, Ref
     return {kind: first_refusal(backend) for kind, backend in backends.items()}
 
 
-def _reply_form(job: Job, prompter: Prompter, prompt: Prompt, grammars: Grammars) -> ReplyForm:
-    found, tools, choice = prompter.format, job.tool_schemas, job.tool_choice
-    plain = ReplyForm(
+def _parse_options(job: ResolvedJob, prompter: Prompter, prompt: Prompt, grammars: Grammars) -> ParseOptions:
+    found, tools, choice = prompter.format, job.tools, job.tool_choice
+    plain = ParseOptions(
         new_turn=prompt.new_turn,
         is_json=isinstance(grammars.answer, dict),
         stop_strings=job.stop_strings,
@@ -159,7 +159,7 @@ def _reply_form(job: Job, prompter: Prompter, prompt: Prompt, grammars: Grammars
         syntax=found.syntax,
         may_reason=may_reason,
         in_reasoning=prompt.in_reasoning,
-        tools={name: tools[name] for name in job.callable_tools},
+        tools={name: job.schema_of(name) for name in job.callable_tools},
         parallel_calls=choice.parallel and not choice.only,
         must_write="call" if choice.mode == "required" else "answer" if job.needs_grammar else None,
         checked_tools=frozenset(grammars.arguments) if choice.mode == "auto" else frozenset(),
@@ -167,12 +167,12 @@ def _reply_form(job: Job, prompter: Prompter, prompt: Prompt, grammars: Grammars
     )
 
 
-def _adds_special_tokens(job: Job) -> bool:
+def _adds_special_tokens(job: ResolvedJob) -> bool:
     """If not, a backend that adds its own BOS would make other ids of the text."""
     return not isinstance(job.input, Texts) or job.input.add_special_tokens
 
 
-def text_for_backends(model: ServedModel, prompt: Prompt) -> TextForm | None:
+def text_for_backends(model: ChatModel, prompt: Prompt) -> TextForm | None:
     if not model.needs_text:
         return None
     form = text_form(model.prompter, prompt)

@@ -1,20 +1,21 @@
 """Turns a job of embeddings or rerank into batches for replicas, and runs one of them."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.backends import backend_class
 from gateway.fleet.names import Target
-from gateway.fleet.served import ServedModel
+from gateway.fleet.served import EmbeddingModel
 from gateway.output.vectors import finished
-from gateway.pipeline.plan import INLINE_BYTES, INLINE_BYTES_FAST
+from gateway.pipeline.plan import INLINE_BYTES, INLINE_BYTES_FAST, Plan
 from gateway.prompt.inputs import InputEncoder, Passage
 from gateway.prompt.limit import PromptTooLongError, input_too_long
 from gateway.routing.batch import BatchRequest, run_batch
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import invalid, unsupported
+from gateway.types.notice import Notice
 from gateway.types.pooling import Batch, ModelInput, PoolingJob, PoolingResult
 
 # A batch holds one slot of a replica. A larger request is several, so that it spreads, and other keys get turns.
@@ -29,24 +30,17 @@ _FOREIGN_IDS = (
 )
 
 
-class BatchPlan(Struct, frozen=True):
-    requests: list[BatchRequest]
-    prompt_tokens: int
-    notices: set[str]
-
-
-def can_encode_inline(job: PoolingJob, model: ServedModel) -> bool:
-    uses_fast_encoder = model.prompter.encoder.is_fast and job.task == "embed"
+def can_encode_inline(job: PoolingJob, model: EmbeddingModel) -> bool:
+    uses_fast_encoder = model.tokenizer.encoder.is_fast and job.task == "embed"
     return job.size <= (INLINE_BYTES_FAST if uses_fast_encoder else INLINE_BYTES) and len(job.inputs) <= _BATCH_INPUTS
 
 
-def plan_batches(job: PoolingJob, model: ServedModel, target: Target, record: RequestRecord) -> BatchPlan:
+def plan_batches(job: PoolingJob, model: EmbeddingModel, target: Target, record: RequestRecord) -> Plan[BatchRequest]:
     job = replace(job, input_type=_input_type(job.input_type, model, target))
-    encoder, unknown_id = model.prompter.inputs, model.prompter.vocabulary.unknown_id
-    assert encoder is not None
+    encoder, unknown_id = model.encoder, model.tokenizer.vocabulary.unknown_id
     _require_sound_dimensions(job, model, encoder.pooler.dimensions)
     batches: list[list[ModelInput]] = []
-    notices, total, room = set(), 0, 0
+    notices, total, room = set[Notice](), 0, 0
     for each in _make_inputs(job, model):
         if (total := total + len(each.ids)) > _MAX_REQUEST_TOKENS:
             raise invalid(job.parameter, f"has more than {_MAX_REQUEST_TOKENS} tokens in all. Send fewer at a time")
@@ -61,35 +55,28 @@ def plan_batches(job: PoolingJob, model: ServedModel, target: Target, record: Re
             notices.add("characters_lost")
     if _lacks_prefix(job, model, encoder):
         notices.add("prefix_missing")
+    shared: dict[str, Any] = {"parameter": job.parameter, "key_name": record.key, "priority": record.priority}
     requests = [
-        BatchRequest(
-            batch=Batch(inputs, encoder.pooler.normalize, record.traceparent),
-            parameter=job.parameter,
-            key_name=record.key,
-            priority=record.priority,
-        )
-        for inputs in batches
+        BatchRequest(batch=Batch(each, encoder.pooler.normalize, record.traceparent), **shared) for each in batches
     ]
-    return BatchPlan(requests, total, notices)
+    return Plan(requests, total, tuple(notices))
 
 
 async def pool_batch(
-    job: PoolingJob, model: ServedModel, record: RequestRecord, request: BatchRequest
+    job: PoolingJob, model: EmbeddingModel, record: RequestRecord, request: BatchRequest
 ) -> list[PoolingResult]:
-    vectors, inputs = await run_batch(model.pool, request, record), request.batch.inputs
-    pooler = model.prompter.files.pooler
-    assert pooler is not None
-    model.count_inputs(len(inputs), truncated=sum(each.is_truncated for each in inputs))
+    vectors, inputs = await run_batch(model.scheduler, request, record), request.batch.inputs
+    model.input_count.inc(len(inputs))
+    model.truncation_count.inc(sum(each.is_truncated for each in inputs))
     return [
-        PoolingResult(finished(vector, pooler, job.dimensions), each.is_truncated)
+        PoolingResult(finished(vector, model.encoder.pooler, job.dimensions), each.is_truncated)
         for vector, each in zip(vectors, inputs, strict=True)
     ]
 
 
-def _make_inputs(job: PoolingJob, model: ServedModel) -> Iterator[ModelInput]:
+def _make_inputs(job: PoolingJob, model: EmbeddingModel) -> Iterator[ModelInput]:
     """Stops at the first input that is too long, unless it may be cut."""
-    encoder = model.prompter.inputs
-    assert encoder is not None
+    encoder = model.encoder
     length, prefix = _length(job, model, encoder), _prefix(model, encoder, job.input_type)
     may_cut = model.config.long_inputs == "truncate" or job.truncate_to or job.max_document_tokens
     query = None if job.query is None else encoder.encode(prefix + job.query)
@@ -99,7 +86,7 @@ def _make_inputs(job: PoolingJob, model: ServedModel) -> Iterator[ModelInput]:
             passage = encoder.encode(given, "" if query else prefix)
         else:
             passage = _unframed(given, model, encoder, f"{job.parameter}[{index}]")
-        if not may_cut:
+        if not may_cut and (query or not passage.is_whole or len(passage.ids) + encoder.frame_tokens > length):
             _require_fit([query, passage] if query else [passage], encoder, length, f"{job.parameter}[{index}]")
         if query:
             yield encoder.pair(query, passage, length, job.max_document_tokens, as_text)
@@ -119,23 +106,21 @@ def _require_fit(passages: list[Passage], encoder: InputEncoder, length: int, pa
     raise input_too_long(parameter, size + (" with the query" if len(passages) > 1 else ""), length)
 
 
-def uncut_ids(text: str, model: ServedModel, target: Target) -> list[int]:
+def uncut_ids(text: str, model: EmbeddingModel, target: Target) -> list[int]:
     """For /tokenize and `gateway tokens`, which also count a text that is too long to be served."""
-    encoder = model.prompter.inputs
-    assert encoder is not None
+    encoder = model.encoder
     passage = encoder.encode(text, _prefix(model, encoder, _input_type(None, model, target)))
     if not passage.is_whole:
         raise PromptTooLongError(f"more than {len(passage.text)} characters")
     return encoder.before + passage.ids + encoder.after
 
 
-def _input_type(requested: str | None, model: ServedModel, target: Target) -> str | None:
-    assert model.prompter.files.pooler is not None
-    _, default = model.prompter.files.pooler.prefixes_under(model.config)
+def _input_type(requested: str | None, model: EmbeddingModel, target: Target) -> str | None:
+    _, default = model.encoder.pooler.prefixes_under(model.config)
     return requested or (target.defaults.input_type if target.defaults else None) or default
 
 
-def _prefix(model: ServedModel, encoder: InputEncoder, name: str | None) -> str:
+def _prefix(model: EmbeddingModel, encoder: InputEncoder, name: str | None) -> str:
     prefixes, _ = encoder.pooler.prefixes_under(model.config)
     for candidate in (name, _INPUT_TYPES.get(name or "")):
         if candidate in prefixes:
@@ -146,7 +131,7 @@ def _prefix(model: ServedModel, encoder: InputEncoder, name: str | None) -> str:
     return ""
 
 
-def _lacks_prefix(job: PoolingJob, model: ServedModel, encoder: InputEncoder) -> bool:
+def _lacks_prefix(job: PoolingJob, model: EmbeddingModel, encoder: InputEncoder) -> bool:
     """Whether a model that has a prefix for documents too gets a text with none, from the gateway or the client."""
     prefixes, _ = encoder.pooler.prefixes_under(model.config)
     if job.input_type or job.query or not prefixes.get("document"):
@@ -155,7 +140,7 @@ def _lacks_prefix(job: PoolingJob, model: ServedModel, encoder: InputEncoder) ->
     return any(isinstance(each, str) and not each.startswith(openings) for each in job.inputs)
 
 
-def _length(job: PoolingJob, model: ServedModel, encoder: InputEncoder) -> int:
+def _length(job: PoolingJob, model: EmbeddingModel, encoder: InputEncoder) -> int:
     length = min(encoder.pooler.max_tokens, model.context_length or encoder.pooler.max_tokens)
     if job.truncate_to in (None, -1):
         return length
@@ -165,7 +150,7 @@ def _length(job: PoolingJob, model: ServedModel, encoder: InputEncoder) -> int:
     return job.truncate_to
 
 
-def _unframed(ids: list[int], model: ServedModel, encoder: InputEncoder, parameter: str) -> Passage:
+def _unframed(ids: list[int], model: EmbeddingModel, encoder: InputEncoder, parameter: str) -> Passage:
     """Only the special tokens around them show that ids are in this model's vocabulary."""
     inner = ids[len(encoder.before) : len(ids) - len(encoder.after)]
     if not encoder.frame_tokens:
@@ -173,13 +158,13 @@ def _unframed(ids: list[int], model: ServedModel, encoder: InputEncoder, paramet
         raise invalid(parameter, problem + "in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False")
     if encoder.before + inner + encoder.after != ids:
         raise invalid(parameter, _FOREIGN_IDS)
-    model.prompter.from_ids(ids, parameter)
+    model.tokenizer.from_ids(ids, parameter)
     return Passage("", inner, True)
 
 
-def _require_sound_dimensions(job: PoolingJob, model: ServedModel, full: int) -> None:
+def _require_sound_dimensions(job: PoolingJob, model: EmbeddingModel, full: int) -> None:
     """The start of a vector means something only in a model that was trained for that."""
-    config = model.prompter.files.config
+    config = model.tokenizer.files.config
     trained = model.config.matryoshka_dimensions or config.get("matryoshka_dimensions") or ()
     allows_any = config.get("is_matryoshka") and not trained
     sizes = sorted({full, *(size for size in trained if size < full)})

@@ -5,18 +5,19 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from gateway.fleet.served import ServedModel
+from gateway.fleet.served import ChatModel
 from gateway.formats import writer
 from gateway.pipeline.grammar import Grammars
 from gateway.prompt.budget import Window
 from gateway.prompt.effort import NO_REASONING
 from gateway.prompt.limit import PromptLimit, PromptTooLongError, context_length_exceeded
-from gateway.prompt.prompter import Prompt, Prompter
+from gateway.prompt.prompter import Prompter
 from gateway.prompt.trim import trimmed_prompt
 from gateway.prompt.unfinished import with_unfinished_ids
 from gateway.types.conversation import Conversation
 from gateway.types.errors import invalid
-from gateway.types.job import Job, Texts
+from gateway.types.job import ResolvedJob, Texts
+from gateway.types.prompt import Prompt
 
 # Each choice is sent with its own copy of the prompt and the sampling. These are rough bytes of memory.
 _MAX_REQUEST_BYTES = 128 * 2**20
@@ -25,17 +26,19 @@ _SENT_IMAGE_BYTES = 3  # for each byte of a file: as base64, and in the body
 _ECHOED_BYTES = 400  # for each token of an echoed prompt, and for each of its alternatives
 
 
-def prompts_that_fit(job: Job, model: ServedModel, grammars: Grammars) -> list[Prompt]:
+def prompts_that_fit(job: ResolvedJob, model: ChatModel, grammars: Grammars) -> list[Prompt]:
     """Stops at the first prompt that no replica has room for, or that makes the whole request too large."""
     window = model.outer_window
     sampling_bytes = _SENT_BIAS_BYTES * len(job.sampling.logit_bias or ())
     if job.choices_per_prompt > 1:
         sampling_bytes += 2 * max((len(msgspec.json.encode(schema)) for schema, _ in grammars.schemas), default=0)
-    token_bytes = _SENT_ID_BYTES + job.echoes_prompt * _ECHOED_BYTES * (1 + (job.sampling.prompt_logprobs or 0))
+    token_bytes = _SENT_ID_BYTES
+    if job.echoes_prompt:
+        token_bytes += _ECHOED_BYTES * (1 + (job.sampling.prompt_logprobs or 0))
     prompts, size = [], 0
     try:
         for prompt in make_prompts(job, model, model.prompt_limit(window)):
-            # On the replica that makes least of the images. The pool then picks one on which the prompt fits.
+            # On the replica that makes least of the images. The scheduler then picks one on which the prompt fits.
             tokens = len(prompt.ids) + sum(min(image.added_tokens.values()) for image in prompt.images)
             if window and tokens > window.max_prompt_tokens:
                 raise PromptTooLongError(f"{tokens} tokens")
@@ -55,12 +58,12 @@ def prompts_that_fit(job: Job, model: ServedModel, grammars: Grammars) -> list[P
     return prompts
 
 
-def _text_bytes(prompt: Prompt, model: ServedModel) -> int:
+def _text_bytes(prompt: Prompt, model: ChatModel) -> int:
     """Sent as text, a prompt of long tokens is many times the size of its ids."""
     return sum(map(len, map(model.prompter.vocabulary.bytes_of, prompt.ids))) if model.needs_text else 0
 
 
-def make_prompts(job: Job, model: ServedModel, limit: PromptLimit) -> Iterator[Prompt]:
+def make_prompts(job: ResolvedJob, model: ChatModel, limit: PromptLimit) -> Iterator[Prompt]:
     """Serving, /tokenize and `gateway tokens` all call this, so they cannot differ."""
     prompter = model.prompter
     if isinstance(job.input, Texts):
@@ -72,11 +75,11 @@ def make_prompts(job: Job, model: ServedModel, limit: PromptLimit) -> Iterator[P
                 limit.check_tokens(len(each))
                 yield prompter.from_ids(each)
         return
-    conversation, effort, notices = job.input, job.reasoning_effort, list[str]()
+    conversation, effort, is_exact = job.input, job.reasoning_effort, True
     variables, own_variables = job.template_defaults or {}, conversation.template_kwargs or {}
     if effort and prompter.efforts:
         for_effort, is_exact = prompter.efforts.variables(effort)
-        variables, notices = variables | for_effort, [] if is_exact else ["effort_adjusted"]
+        variables = variables | for_effort
         if any(own_variables.get(name, value) != value for name, value in for_effort.items()):
             effort = None  # the template's own switch was set, and that wins
     if variables:
@@ -88,13 +91,13 @@ def make_prompts(job: Job, model: ServedModel, limit: PromptLimit) -> Iterator[P
     def make(conversation: Conversation) -> Prompt:
         prompt = prompter.from_conversation(conversation, skip_reasoning=skip_reasoning, limit=limit)
         if job.unfinished_ids and model.needs_text:  # the model then writes the character again
-            prompt = replace(prompt, notices=(*prompt.notices, "parameter_ignored"))
+            prompt = prompt.with_notice("parameter_ignored")
         elif job.unfinished_ids:
             prompt = with_unfinished_ids(prompter, prompt, job.unfinished_ids)
         if not starts_freely(job, prompt):
             names = None if job.tool_choice.mode == "auto" else job.callable_tools
             prompt = prompter.reencoded(with_opening(prompter, prompt, names))
-        return replace(prompt, notices=(*prompt.notices, *notices)) if notices else prompt
+        return prompt if is_exact else prompt.with_notice("effort_adjusted")
 
     if job.trim_history and (length := model.context_length):
         window = model.widest_window or Window(length, length - 1, None, True)
@@ -103,7 +106,7 @@ def make_prompts(job: Job, model: ServedModel, limit: PromptLimit) -> Iterator[P
         yield make(conversation)
 
 
-def starts_freely(job: Job, prompt: Prompt) -> bool:
+def starts_freely(job: ResolvedJob, prompt: Prompt) -> bool:
     """False if a grammar holds from the model's first token: it will not reason, and cannot choose to call."""
     return not job.needs_grammar or prompt.may_reason or (bool(job.tools) and job.tool_choice.mode == "auto")
 
@@ -132,4 +135,4 @@ def _end_of(prompt: Prompt, tokens: int | None, prompter: Prompter) -> Prompt:
         return prompt
     prefix = prompter.vocabulary.special_prefix[: tokens - 1]
     ids = prefix + prompt.ids[len(prefix) - tokens :]
-    return replace(prompt, ids=ids, pieces=None, notices=(*prompt.notices, "input_truncated"))
+    return replace(prompt, ids=ids, pieces=None).with_notice("input_truncated")

@@ -1,5 +1,8 @@
 """How many tokens a generation may write, and who set that limit."""
 
+from operator import itemgetter
+from typing import Any
+
 from msgspec import Struct
 
 from gateway.backends.base import EngineInfo
@@ -35,10 +38,10 @@ def budget_for(
     """The smallest limit. Of equal ones, the first here is named. A grammar holds from the token `grammar_from` on."""
     most = window.max_grammar_tokens
     under_grammar = grammar_from + most if most and grammar_from is not None else None
-    limits: tuple[tuple[int | None, Cause], ...] = (
+    limits: tuple[tuple[Any, Cause], ...] = (
         (requested, "request_limit"),
         (configured, "configured_limit"),
         (window.room_after(prompt_tokens), "context_window"),
         (under_grammar, "backend_limit"),
     )
-    return min((Budget(tokens, cause) for tokens, cause in limits if tokens is not None), key=lambda b: b.tokens)
+    return Budget(*min([limit for limit in limits if limit[0] is not None], key=itemgetter(0)))

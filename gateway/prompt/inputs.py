@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from gateway.model.files import ModelFiles
 from gateway.model.vocabulary import Vocabulary
-from gateway.prompt.encoder import Encoder
-from gateway.prompt.markers import Markers, parted
+from gateway.prompt.markers import parted
+from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.types.errors import SetupError
 from gateway.types.pooling import ModelInput
 
@@ -21,14 +21,11 @@ class Passage(Struct, frozen=True, gc=False):
     is_whole: bool
 
 
-class InputEncoder:
-    def __init__(self, files: ModelFiles, vocabulary: Vocabulary, markers: Markers, encoder: Encoder) -> None:
+class InputEncoder(ModelTokenizer):
+    def __init__(self, files: ModelFiles, vocabulary: Vocabulary, serving: bool) -> None:
+        super().__init__(files, vocabulary, serving, "".join(files.templates.values()))
         assert files.pooler is not None
         self.pooler = pooler = files.pooler
-        self._vocabulary = vocabulary
-        self._markers = markers
-        self._with_aliases = encoder.with_aliases
-        self._encode = encoder.encode_text
         self.before, self.between, self.after = vocabulary.special_prefix, list[int](), vocabulary.special_suffix
         self.has_types = False
         if pooler.task == "rerank":
@@ -36,7 +33,7 @@ class InputEncoder:
         self.frame_tokens = len(self.before) + len(self.between) + len(self.after)
 
     def _frame_pairs(self, files: ModelFiles) -> None:
-        pair = self._vocabulary.reference.encode("a", "b")
+        pair = self.vocabulary.reference.encode("a", "b")
         query, document = ([at for at, which in enumerate(pair.sequence_ids) if which == n] for n in (0, 1))
         self.before, self.after = pair.ids[: query[0]], pair.ids[document[-1] + 1 :]
         self.between = pair.ids[query[-1] + 1 : document[0]]
@@ -48,11 +45,11 @@ class InputEncoder:
     def encode(self, text: str, prefix: str = "") -> Passage:
         """A marker in the text stays text. One in the prefix, which is the operator's, is a control token."""
         enough = self.pooler.max_tokens + _SPARE_TOKENS
-        prefix = prefix and self._with_aliases(prefix)
+        prefix = prefix and self.encoder.with_aliases(prefix)
         for characters in _CHARACTERS_PER_TOKEN:
             start, is_whole = prefix + text[: enough * characters], len(text) <= enough * characters
             start = start.lower() if self.pooler.lowercase else start
-            ids = self._encode(start)
+            ids = self.encoder.encode_text(start)
             if is_whole or len(ids) > enough:
                 break
         return Passage(start, ids, is_whole)
@@ -84,10 +81,10 @@ class InputEncoder:
 
     def _text_of(self, passage: Passage, ids: list[int]) -> str | None:
         """A text of which an engine's own tokenizer makes exactly these ids, if there is one."""
-        text, reference = self._markers.pattern.sub(parted, passage.text), self._vocabulary.reference
+        text, reference = self.markers.pattern.sub(parted, passage.text), self.vocabulary.reference
         if text == passage.text and len(ids) == len(passage.ids):
             return text
         if ids and len(ids) < len(passage.ids):
             offsets = reference.encode_batch([text], add_special_tokens=False)[0].offsets
             text = text[: offsets[: len(ids)][-1][1]]
-        return text if self._vocabulary.encode(text) == ids else None
+        return text if self.vocabulary.encode(text) == ids else None

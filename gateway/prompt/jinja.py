@@ -2,18 +2,16 @@
 
 import json
 from datetime import datetime
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gateway.prompt.limit import TextMeter
 from gateway.types.errors import SetupError
-
-_COMMON_TYPES = (str, dict, list, LoopContext)
 
 
 class _GenerationTag(Extension):
@@ -27,16 +25,6 @@ class _GenerationTag(Extension):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """The sandbox decides by the type and the name, with a dozen slow `isinstance` calls."""
-        if type(obj) not in _COMMON_TYPES:
-            return super().is_safe_attribute(obj, attr, value)
-        if (key := (type(obj), attr)) not in self._verdicts:
-            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
-        return self._verdicts[key]
-
     def getattr(self, obj: Any, attribute: str) -> Any:
         # `message.role` is most of what a template does, and Jinja reaches it through a caught exception.
         if type(obj) is dict and not hasattr(dict, attribute):

@@ -12,8 +12,8 @@ _CONFIG_KEYS = ("image_token_id", "image_token_index", "media_placeholder_token_
 
 
 def find_placeholder(files: ModelFiles, template: ChatTemplate, markers: Markers) -> str | None:
-    """None if the model has no vision encoder, writes no text, or has a template with no place for an image."""
-    if not files.has_vision or files.pooler:
+    """None if the model has no vision encoder, or has a template with no place for an image."""
+    if not files.has_vision:
         return None
     plain, shown = (
         template.attempt(Conversation([{"role": "user", "content": f"Zqbefore{image}Zqafter"}])) or ""

@@ -1,79 +1,50 @@
-"""Makes a model's prompts: guard, render, encode."""
+"""Makes a chat model's prompts: guard, render, encode."""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.config.reply_format import Block, ReplyFormat, alternatives, written
 from gateway.config.schema import ModelConfig
 from gateway.formats import history, writer
-from gateway.formats.find import ModelFormat, configured_format, find_format
-from gateway.model.files import token_ids
-from gateway.model.load import read_model_files
-from gateway.model.spec import read_spec
+from gateway.formats.find import TemplateAnalysis, configured_format, find_format
+from gateway.model.files import ModelFiles, token_ids
 from gateway.model.vocabulary import Vocabulary
 from gateway.prompt.effort import Efforts
-from gateway.prompt.encoder import Encoder
 from gateway.prompt.image_marks import marked_numbers, marked_text
-from gateway.prompt.inputs import InputEncoder
 from gateway.prompt.limit import NO_LIMIT, PromptLimit
-from gateway.prompt.markers import GuardInUseError, Markers
+from gateway.prompt.markers import GuardInUseError
 from gateway.prompt.omissions import OmissionFinder
 from gateway.prompt.placeholder import find_placeholder
 from gateway.prompt.reshape import first_accepted
 from gateway.prompt.template import ChatTemplate, template_sources
+from gateway.prompt.tokenizer import ModelTokenizer, declared_stop_ids
 from gateway.types.conversation import Conversation, Message
 from gateway.types.errors import invalid, unsupported
-from gateway.types.image import Image, added_tokens
+from gateway.types.image import Image
+from gateway.types.notice import Notice
+from gateway.types.prompt import Prompt
 
 _ENDING_CHARACTERS = 200  # more than an empty block of reasoning has
 
 
-class Prompt(Struct, frozen=True):
-    ids: list[int]
-    pieces: list[str] | None = None  # text, marker, text, ...; None when the caller gave ids
-    new_turn: bool = False  # else the model goes on with the text before it
-    in_reasoning: bool = False
-    notices: tuple[str, ...] = ()
-    may_reason: bool = False  # the model is expected to reason next, or to go on reasoning
-    in_answer: bool = False  # the prompt has opened the answer's wrapper
-    unfinished_ids: tuple[int, ...] = ()  # its last ids, if they end inside a character
-    images: tuple[Image, ...] = ()  # one for each placeholder in `ids`
-
-    @property
-    def length(self) -> int:
-        """In tokens, once an engine has expanded the placeholders. Where replicas differ, the most."""
-        return len(self.ids) + added_tokens(self.images)
-
-
-class Prompter:
-    def __init__(self, model: ModelConfig, *, serving: bool = True) -> None:
-        """A command that makes a few prompts and exits is not `serving`, and loads in a third of the time."""
-        self.files = files = read_model_files(model)
-        self.vocabulary = vocabulary = Vocabulary(read_spec(files), files)
-        self.longest_token = max(map(len, vocabulary.table))  # in bytes
+class Prompter(ModelTokenizer):
+    def __init__(self, model: ModelConfig, files: ModelFiles, vocabulary: Vocabulary, serving: bool) -> None:
         sources = template_sources(files, vocabulary, model.chat_template == "chatml")
         self.template = template = ChatTemplate(sources, files, configured_format(model).call_id) if sources else None
         self.omissions = OmissionFinder(template) if template else None
         self.efforts = Efforts(template) if template else None
-
-        eos = vocabulary.id_of(files.special_token("eos_token"))
-        configured = files.generation_config.get("eos_token_id", files.text_config.get("eos_token_id"))
-        self.declared_stop_ids = frozenset(token_ids(eos) + token_ids(configured))
-        self.format = self._find_format(template, model) if template else None
+        self.format = _analysed(template, model, files, vocabulary) if template else None
         description = self.format.description if self.format else ReplyFormat()
         self._reasoning, self._answer_open = description.reasoning or Block(), writer.open_answer(description).strip()
         # The ids of the tokens in the format's markers, and the character that each is to the parser.
         in_replies = self.format.syntax.alphabet.characters if self.format else {}
         self.marker_characters = {id_: in_replies[text] for id_, text in vocabulary.added.items() if text in in_replies}
         source = template.source + (history.MARKERS if template.supply else "") if template else ""
-        self.markers = Markers(vocabulary, files, source, in_replies)
-        self.encoder = Encoder(vocabulary, self.markers, serving)
-        self.inputs = InputEncoder(files, vocabulary, self.markers, self.encoder) if files.pooler else None
+        super().__init__(files, vocabulary, serving, source, in_replies)
         self._placeholder = find_placeholder(files, template, self.markers) if template else None
         self.image_id = self.markers.ids.get(self._placeholder or "")  # None: the model takes no images
 
@@ -83,19 +54,6 @@ class Prompter:
         self.stop_ids = self.declared_stop_ids.union(token_ids([end_id, end_of_calls]))
         # Some models were trained to spell their end of turn out.
         self.stop_strings = (self.end_of_turn,) if self.end_of_turn and end_id is None else ()
-
-    def _find_format(self, template: ChatTemplate, model: ModelConfig) -> ModelFormat:
-        ends = {self.vocabulary.decode([id_]) for id_ in self.declared_stop_ids}
-        published = self.files.tokenizer_config.get("response_template")
-        found = find_format(template, model, self.vocabulary.added.values(), ends, published)
-        for form in found.description.calls[:1]:
-            if not found.shows_calls:
-                template.supply.append(partial(history.with_calls_as_text, form=form))
-            if not (found.shows_calls or found.lists_tools):
-                template.supply.append(history.with_results_as_text)
-            if not found.lists_tools:
-                template.supply.append(partial(history.with_tools_listed, form=form))
-        return found
 
     def from_conversation(
         self, conversation: Conversation, *, skip_reasoning: bool = False, limit: PromptLimit = NO_LIMIT
@@ -134,7 +92,7 @@ class Prompter:
             ids, pieces = ids[1:], pieces[2:]
         if self.files.is_encoder_decoder:
             ids = self._with_special_tokens(ids)
-        notices += [*changes, "characters_lost"] if lost else changes
+        notices += (*changes, "characters_lost") if lost else changes
         return Prompt(ids, pieces, not unfinished, in_reasoning, tuple(notices), may_reason, in_answer, images=shown)
 
     def continued(self, prompt: Prompt, ids: list[int], write: Callable[..., str], *values: Any) -> Prompt:
@@ -159,27 +117,13 @@ class Prompter:
         ids, _ = self.encoder.encode(prompt.pieces or [""])
         return replace(prompt, ids=self._with_special_tokens(ids) if self.files.is_encoder_decoder else ids)
 
-    def from_text(self, text: str, *, add_special_tokens: bool = True, limit: PromptLimit = NO_LIMIT) -> Prompt:
-        """The caller of /v1/completions writes the template, so its markers are control tokens."""
-        limit.check_characters(len(text))
-        ids = limit.encode(self.vocabulary.encode, text)
-        pieces = self.markers.pattern.split(text)
-        lost = any(map(self.encoder.losses.loses, pieces[::2]))
-        ids = self._with_special_tokens(ids) if add_special_tokens else ids
-        return Prompt(ids, pieces, self.files.is_encoder_decoder, notices=("characters_lost",) if lost else ())
-
-    def from_ids(self, ids: list[int], parameter: str = "prompt") -> Prompt:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary.size:
-            raise invalid(parameter, f"token ids must be between 0 and {self.vocabulary.size - 1}")
-        return Prompt(ids, new_turn=self.files.is_encoder_decoder)
-
     def has_doubled_bos(self, ids: list[int]) -> bool:
         bos = self.markers.ids.get(self.files.special_token("bos_token") or "")
         return ids[:2] == [bos, bos]
 
     def _render(
         self, conversation: Conversation, guard: str, limit: PromptLimit, unfinished: bool, images: list[Image]
-    ) -> tuple[str, list[str], tuple[Image, ...]]:
+    ) -> tuple[str, list[Notice], tuple[Image, ...]]:
         """Raises if the template refuses the conversation, or would leave out a message, a call or an image."""
         assert self.template is not None and self.omissions is not None
         if unfinished:
@@ -195,7 +139,7 @@ class Prompter:
         shown = tuple(images[number] for number in marked_numbers(conversation, guard)) if images else ()
         if images and not (self._placeholder and len(images) == len(shown) == text.count(self._placeholder)):
             raise invalid("messages", "the model's chat template would drop an image", "message_dropped")
-        lost = {"content_dropped": omitted.partial, "name_dropped": omitted.names}
+        lost: dict[Notice, object] = {"content_dropped": omitted.partial, "name_dropped": omitted.names}
         return text, [notice for notice, applies in lost.items() if applies], shown
 
     def _pieces(self, text: str, guard: str) -> list[str]:
@@ -211,15 +155,6 @@ class Prompter:
         return (
             after is not None and not any(close in after for close in closes) and not self.markers.pattern.search(after)
         )
-
-    def _with_special_tokens(self, ids: list[int]) -> list[int]:
-        prefix, suffix = self.vocabulary.special_prefix, self.vocabulary.special_suffix
-        if ids[: len(prefix)] != prefix:
-            ids = prefix + ids
-        # An EOS after a decoder's prompt would tell it that the text is over.
-        if suffix and self.files.is_encoder_decoder and ids[-len(suffix) :] != suffix:
-            ids = ids + suffix
-        return ids
 
     def _guarded(self, conversation: Conversation, guard: str) -> tuple[Conversation, list[Image]]:
         """Also gives the images for which its marks stand."""
@@ -258,3 +193,21 @@ class Prompter:
         if not found:
             raise invalid("continue_final_message", f"the model's chat template does not render `{field}`")
         return text
+
+
+def _analysed(
+    template: ChatTemplate, model: ModelConfig, files: ModelFiles, vocabulary: Vocabulary
+) -> TemplateAnalysis:
+    """Also has the template supplied with what it does not write itself."""
+    ends = {vocabulary.decode([id_]) for id_ in declared_stop_ids(files, vocabulary)}
+    found = find_format(
+        template, model, vocabulary.added.values(), ends, files.tokenizer_config.get("response_template")
+    )
+    for form in found.description.calls[:1]:
+        if not found.shows_calls:
+            template.supply.append(partial(history.with_calls_as_text, form=form))
+        if not (found.shows_calls or found.lists_tools):
+            template.supply.append(history.with_results_as_text)
+        if not found.lists_tools:
+            template.supply.append(partial(history.with_tools_listed, form=form))
+    return found

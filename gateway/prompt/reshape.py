@@ -8,20 +8,21 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gateway.backends.grammar import subschemas
 from gateway.formats.history import with_calls_as_text, with_results_as_text
+from gateway.grammar.schemas import subschemas
 from gateway.types.conversation import Conversation, Message, is_instruction
 from gateway.types.errors import ApiError
+from gateway.types.notice import Notice, Notices
 
 T = TypeVar("T")
 Step = Callable[[Conversation], Conversation]
 _NO_WORDS = "..."
 
 
-def first_accepted(conversation: Conversation, render: Callable[[Conversation], T]) -> tuple[T, list[str]]:
+def first_accepted(conversation: Conversation, render: Callable[[Conversation], T]) -> tuple[T, Notices]:
     """What `render` gives for the least changed conversation for which it does not raise, and the notices."""
     try:
-        return render(conversation), []
+        return render(conversation), ()
     except ApiError as error:
         refusal = error
     steps: list[Step] = []
@@ -38,7 +39,8 @@ def first_accepted(conversation: Conversation, render: Callable[[Conversation], 
         fewer = [each for each in steps if each is not step]
         if simpler := _attempt(_applied(fewer, conversation), render):
             found, steps = simpler, fewer
-    return found[0], sorted({"tools_completed" if step is _complete_tools else "messages_merged" for step in steps})
+    notices: set[Notice] = {"tools_completed" if step is _complete_tools else "messages_merged" for step in steps}
+    return found[0], tuple(sorted(notices))
 
 
 def _attempt(conversation: Conversation, render: Callable[[Conversation], T]) -> tuple[T] | None:

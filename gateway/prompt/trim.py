@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from gateway.prompt.budget import Window
 from gateway.prompt.limit import PromptTooLongError
-from gateway.prompt.prompter import Prompt
 from gateway.types.conversation import Conversation, Message, is_instruction
+from gateway.types.prompt import Prompt
 
 _DEFAULT_ROOM = 1024
 
@@ -38,7 +38,7 @@ def trimmed_prompt(
         return whole
     first_that_fits = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: if_it_fits(start) is not None)
     prompt = from_turn(starts[first_that_fits])
-    return replace(prompt, notices=(*prompt.notices, "history_trimmed"))
+    return prompt.with_notice("history_trimmed")
 
 
 def _later_turns(messages: list[Message]) -> list[int]:

@@ -4,8 +4,9 @@ import codecs
 
 from msgspec.structs import replace
 
-from gateway.prompt.prompter import Prompt, Prompter
+from gateway.prompt.prompter import Prompter
 from gateway.types.errors import invalid
+from gateway.types.prompt import Prompt
 
 
 def with_unfinished_ids(prompter: Prompter, prompt: Prompt, ids: tuple[int, ...]) -> Prompt:

@@ -1,5 +1,6 @@
 """tokie, which encodes for BERT's tokenizers ten times as fast as tokenizers does."""
 
+import re
 import tempfile
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -23,10 +24,10 @@ class FastWordPiece:
         self._right: set[str] = set()
         self._wrong: set[str] = set()
         self._try(_ASCII.decode())
-        self._wrong_ascii = sorted(self._wrong)
+        self._has_wrong_ascii = re.compile("|".join(map(re.escape, self._wrong)) or "(?!)").search
 
     def encode(self, text: str) -> list[int]:
-        is_safe = len(text) <= _LONGEST_TEXT and not any(each in text for each in self._wrong_ascii)
+        is_safe = len(text) <= _LONGEST_TEXT and not self._has_wrong_ascii(text)
         if is_safe and not text.isascii():
             characters = set(text.encode().translate(None, _ASCII).decode())
             if len(self._right) + len(self._wrong) < _REMEMBERED_CHARACTERS:

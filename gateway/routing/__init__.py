@@ -1,1 +1,1 @@
-"""Replicas: their health, the choice between them, admission and failover."""
+"""Which replica serves a request, when, and what follows if it fails."""

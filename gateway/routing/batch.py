@@ -7,11 +7,10 @@ from msgspec.structs import replace
 from gateway.backends.base import BackendError, StalledError
 from gateway.output.vectors import validate_vectors
 from gateway.prompt.limit import input_too_long
-from gateway.routing.attempts import Attempts
-from gateway.routing.pool import Pool
-from gateway.routing.prefixes import Affinity
-from gateway.routing.replica import Replica
+from gateway.replicas.replica import Replica
 from gateway.routing.request import Request
+from gateway.routing.scheduler import Scheduler
+from gateway.routing.slot import Slot
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError, invalid
 from gateway.types.pooling import Batch, Vector
@@ -20,7 +19,6 @@ from gateway.types.pooling import Batch, Vector
 class BatchRequest(Request, frozen=True, kw_only=True):
     batch: Batch
     parameter: str
-    affinity: Affinity = Affinity((b"",), 0)  # the same for all batches, so load alone decides
 
     def refusal_by(self, replica: Replica) -> ApiError | None:
         if error := super().refusal_by(replica):
@@ -38,35 +36,36 @@ class BatchRequest(Request, frozen=True, kw_only=True):
         return None
 
 
-async def run_batch(pool: Pool, request: BatchRequest, record: RequestRecord) -> list[Vector]:
+async def run_batch(scheduler: Scheduler, request: BatchRequest, record: RequestRecord) -> list[Vector]:
+    attempts = 0
+    with Slot(scheduler, record) as slot:
+        while True:
+            replica = await slot.take(request)
+            try:
+                return await _attempt(slot, replica, request.batch, record)
+            except BackendError as failure:
+                slot.fail(failure)
+                if isinstance(failure, StalledError):
+                    request = replace(request, timed_out_on=(*request.timed_out_on, replica))
+                slot.raise_if_spent(attempts := attempts + 1, request, failure)
+
+
+async def _attempt(slot: Slot, replica: Replica, batch: Batch, record: RequestRecord) -> list[Vector]:
     """Counts its tokens if they were read, and also if the client leaves while they are."""
-    attempts, made, batch = Attempts(pool, record), 0, request.batch
-    tokens, timeout = batch.tokens, pool.config.first_token_timeout_seconds
-    replica = await pool.acquire(request)
-    while True:
-        record.backend = replica.name
-        failure: BackendError | None = None
-        try:
-            async with asyncio.timeout(timeout):
-                pooled = await replica.backend.pool(batch)
-            if pooled.prompt_tokens not in (None, tokens):
-                # It cut or added tokens, so these are the vectors of other inputs.
-                attempts.compare_counts(replica, tokens, pooled.prompt_tokens or 0)
-                raise BackendError(f"the engine read {pooled.prompt_tokens} tokens in place of {tokens}")
-            validate_vectors(pooled.vectors, batch, replica.backend.context.pooler)
-            replica.deltas += 1
-            return pooled.vectors
-        except TimeoutError:
-            failure = StalledError(f"no answer came in {timeout:g} s")
-            request = replace(request, timed_out_on=(*request.timed_out_on, replica))
-        except BackendError as error:
-            failure = error
-        finally:
-            pool.release(replica)
-            if failure is None:
-                record.usage.prompt_tokens += tokens
-                replica.metrics.prompt_tokens.inc(tokens)
-        made += 1
-        attempts.note_failure(replica, failure)
-        attempts.raise_if_spent(made, request, failure)
-        replica = await attempts.next_replica(request, failure)
+    tokens, timeout = batch.tokens, slot.scheduler.config.first_token_timeout_seconds
+    try:
+        async with asyncio.timeout(timeout):
+            pooled = await replica.backend.pool(batch)
+        if pooled.prompt_tokens not in (None, tokens):
+            # It cut or added tokens, so these are the vectors of other inputs.
+            slot.report_token_mismatch(replica, tokens, pooled.prompt_tokens or 0)
+            raise BackendError(f"the engine read {pooled.prompt_tokens} tokens in place of {tokens}")
+        validate_vectors(pooled.vectors, batch, replica.backend.context.pooler)
+        replica.deltas += 1
+        return pooled.vectors
+    except (TimeoutError, BackendError) as error:
+        tokens = 0
+        raise error if isinstance(error, BackendError) else StalledError(f"no answer came in {timeout:g} s") from None
+    finally:
+        record.usage.prompt_tokens += tokens
+        replica.metrics.prompt_tokens.inc(tokens)

@@ -10,15 +10,15 @@ from gateway.backends.base import BackendError, StalledError
 from gateway.output.loops import FIRST_CHECK_TOKENS
 from gateway.output.validation import DeltaValidator
 from gateway.prompt.budget import Budget, budget_for
-from gateway.prompt.prompter import Prompt, Prompter
+from gateway.prompt.prompter import Prompter
 from gateway.prompt.text_form import text_form
-from gateway.routing.attempts import Attempts, as_api_error
-from gateway.routing.pool import Pool
-from gateway.routing.replica import Replica
+from gateway.replicas.replica import Replica
 from gateway.routing.request import GenerationRequest
+from gateway.routing.slot import Slot, as_api_error
 from gateway.routing.watchdog import Watchdog
 from gateway.telemetry.record import RequestRecord
 from gateway.types.generation import Delta, Generation
+from gateway.types.prompt import Prompt
 
 # Up to this budget, a reply that nobody reads as a stream is fetched in one piece.
 _WHOLE_REPLY_TOKENS = 256
@@ -38,102 +38,98 @@ class FailoverStream:
     replica: Replica
     budget: Budget
 
-    def __init__(self, pool: Pool, prompter: Prompter, request: GenerationRequest, record: RequestRecord) -> None:
+    def __init__(self, slot: Slot, prompter: Prompter, request: GenerationRequest, record: RequestRecord) -> None:
         self.prompt_tokens = len(request.ids)
         self.cached_tokens = 0
         self.by_token = True
         self.prompt_is_sent = False  # a backend is working on the prompt, whether or not a token has come
-        self._pool = pool
+        self._slot, self._config = slot, slot.scheduler.config
         self._prompter = prompter
         self._request = request
         self._record = record
-        self._attempts = Attempts(pool, record)
+        self._rest_here: GenerationRequest | None = None  # after an engine has stopped short of the budget
         self._written: list[int] = []
         self._count = 0
 
     async def deltas(self) -> AsyncGenerator[Delta | Restart, None]:
-        config, request = self._pool.config, self._request
+        request, slot = self._request, self._slot
         attempts = resumes = 0
-        replica = await self._pool.acquire(request)
         while True:
-            count_before = self._count
+            replica, count_before = await slot.take(request, resumes=bool(self._count)), self._count
             try:
-                rest: GenerationRequest | None = request
-                while rest:  # more than once only if the engine stops short of the budget
-                    request, rest = rest, None
-                    generation, expected = self._begin(replica, request)
-                    validate = DeltaValidator(self._prompter, generation).validate
-                    self.prompt_is_sent = True
-                    timeout = config.first_token_timeout_seconds
-                    if not generation.streamed:
-                        timeout += config.token_timeout_seconds * generation.max_tokens / _TOKENS_PER_TIMEOUT
-                    with Watchdog() as watchdog:
-                        watchdog.expect_within(timeout)
-                        async with aclosing(replica.backend.generate(generation)) as deltas:
-                            async for delta in deltas:
-                                validate(delta)
-                                if expected and delta.prompt_tokens is not None:
-                                    self._note_count(replica, generation, expected, delta.prompt_tokens)
-                                    expected = 0
-                                if delta.cached_tokens and not count_before:
-                                    self.cached_tokens = delta.cached_tokens
-                                if not (delta.ids or delta.unreported or delta.finish):
-                                    continue  # only a token shows that the engine runs
-                                watchdog.is_waiting = False  # a slow client is no stall of the backend's
-                                replica.deltas += 1
-                                self._written += delta.ids
-                                self._count += len(delta.ids) + delta.unreported
-                                if delta.resumable and (rest := await self._rest_for(replica)):
-                                    delta = replace(delta, finish=None)
-                                yield delta
-                                watchdog.expect_within(timeout := config.token_timeout_seconds)
+                async with aclosing(self._attempt(replica, request)) as deltas:
+                    async for delta in deltas:
+                        yield delta
+                if self._rest_here:
+                    request, self._rest_here = self._rest_here, None
+                    continue
                 failure = BackendError("the stream ended before its last event")
-            except TimeoutError:
-                failure = StalledError(f"no token came in {timeout:g} s")
             except BackendError as error:
                 failure = error
-            finally:
-                self._pool.release(replica)
-
             self.prompt_is_sent = False
-            self._attempts.note_failure(replica, failure)
+            slot.fail(failure)
             if isinstance(failure, StalledError) and self._count == count_before:
                 self._request = replace(self._request, timed_out_on=(*request.timed_out_on, replica))
                 request = replace(request, timed_out_on=self._request.timed_out_on)
-            if request.streamed and self._count > count_before:
+            if request.job.streamed and self._count > count_before:
                 attempts, resumes = 0, resumes + 1
                 request = await self._resumed(failure, resumes)
             else:
-                attempts += 1
-                self._attempts.raise_if_spent(attempts, request, failure)
-                if self._count and not request.streamed:
+                slot.raise_if_spent(attempts := attempts + 1, request, failure)
+                if self._count and not request.job.streamed:
                     self._written, self._count, request = [], 0, self._request
                     yield Restart()
-            replica = await self._attempts.next_replica(request, failure, resumes=bool(self._count))
+
+    async def _attempt(self, replica: Replica, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        """One generation on one replica, with each delta validated and timed."""
+        generation, expected = self._begin(replica, request)
+        validate, config = DeltaValidator(self._prompter, generation).validate, self._config
+        is_first, self.prompt_is_sent = not self._count, True
+        timeout = config.first_token_timeout_seconds
+        if not generation.streamed:
+            timeout += config.token_timeout_seconds * generation.max_tokens / _TOKENS_PER_TIMEOUT
+        with Watchdog(timeout) as watchdog:
+            async with aclosing(replica.backend.generate(generation)) as deltas:
+                async for delta in deltas:
+                    validate(delta)
+                    if expected and delta.prompt_tokens is not None:
+                        self._note_count(replica, generation, expected, delta.prompt_tokens)
+                        expected = 0
+                    if delta.cached_tokens and is_first:
+                        self.cached_tokens = delta.cached_tokens
+                    if not (delta.ids or delta.unreported or delta.finish):
+                        continue  # only a token shows that the engine runs
+                    watchdog.is_waiting = False  # a slow client is no stall of the backend's
+                    replica.deltas += 1
+                    self._written += delta.ids
+                    self._count += len(delta.ids) + delta.unreported
+                    if delta.resumable and (rest := await self._rest_on(replica)):
+                        self._rest_here, delta = rest, replace(delta, finish=None)
+                    yield delta
+                    watchdog.expect_within(config.token_timeout_seconds)
 
     def _begin(self, replica: Replica, request: GenerationRequest) -> tuple[Generation, int]:
         """The generation for this replica, and the prompt count that it should report."""
         assert replica.window is not None
         self.replica, record = replica, self._record
-        record.backend = replica.name
         expected = request.prompt_tokens_on(replica)
         if not self._count:
             self.prompt_tokens = expected
-        requested, configured = self._request.max_tokens, request.configured_limit
+        requested, configured = self._request.max_tokens, request.job.configured_limit
         has_grammar = request.sampling.is_constrained
         written = self._count + request.spent
         grammar_from = request.spent if has_grammar else None
         self.budget = budget_for(replica.window, expected - written, requested, configured, grammar_from)
         if requested and self.budget.tokens < requested and not request.spent:
-            record.notices.add("max_tokens_clamped")
+            record.notify("max_tokens_clamped")
         text = request.text if replica.backend.takes_text else None
         if text and text.neutralized:
-            record.notices.add("markers_neutralized")
-        record.notices.update(replica.backend.notices(request.sampling))
-        is_short = self.budget.tokens <= (FIRST_CHECK_TOKENS if request.stop_loops else _WHOLE_REPLY_TOKENS)
-        is_watched = request.streamed or bool(request.stop_strings) or request.may_end_early
+            record.notify("markers_neutralized")
+        record.notify(*replica.backend.notices(request.sampling))
+        is_short = self.budget.tokens <= (FIRST_CHECK_TOKENS if request.job.stop_loops else _WHOLE_REPLY_TOKENS)
+        is_watched = request.job.streamed or bool(request.stop_strings) or request.may_end_early
         self.by_token = is_watched or not is_short or replica.config.in_process
-        part = min(_MOST_TOKENS_PER_PART, int(self._pool.config.token_timeout_seconds / _SLOWEST_TOKEN_SECONDS))
+        part = min(_MOST_TOKENS_PER_PART, int(self._config.token_timeout_seconds / _SLOWEST_TOKEN_SECONDS))
         generation = Generation(
             ids=request.ids,
             images=request.images,
@@ -144,27 +140,27 @@ class FailoverStream:
             stop_strings=request.stop_strings if request.engine_may_stop else (),
             streamed=self.by_token,
             tokens_per_delta=1 if is_watched else max(1, part),
-            adapter=request.adapter,
+            adapter=request.job.adapter,
             traceparent=record.traceparent,
         )
         return generation, expected
 
     def _note_count(self, replica: Replica, generation: Generation, ours: int, theirs: int) -> None:
         if abs(ours - theirs) > _TOKENS_AROUND_IMAGE * len(generation.images):
-            self._attempts.compare_counts(replica, ours, theirs)
+            self._slot.report_token_mismatch(replica, ours, theirs)
         if generation.images and theirs <= len(generation.ids):
             raise BackendError("the engine dropped the images")
         if generation.images and not self._count:
             self.prompt_tokens = theirs
 
     async def _resumed(self, failure: BackendError, resumes: int) -> GenerationRequest:
-        obstacle, limit = self._obstacle_to_resuming(), self._pool.config.max_resumes
+        obstacle, limit = self._obstacle_to_resuming(), self._config.max_resumes
         if obstacle or resumes > limit:
             why = obstacle or f"it has been resumed {limit} times"
             raise as_api_error(failure, f"The reply cannot be resumed: {why}.")
         return await self._rest()
 
-    async def _rest_for(self, replica: Replica) -> GenerationRequest | None:
+    async def _rest_on(self, replica: Replica) -> GenerationRequest | None:
         """The rest of the reply, if the replica that stopped short can go on with it in the slot that it holds."""
         if self._obstacle_to_resuming():
             return None
@@ -183,10 +179,10 @@ class FailoverStream:
 
     async def _rest(self) -> GenerationRequest:
         """The same request, with the tokens already written as part of its prompt."""
-        request, config, prompter = self._request, self._pool.config, self._prompter
+        request, config, prompter = self._request, self._config, self._prompter
         ids = request.ids + self._written
         still_owed = max(0, request.sampling.min_tokens - self._count)
-        needs_text = any(replica.backend.takes_text for replica in self._pool.replicas)
+        needs_text = any(replica.backend.takes_text for replica in self._slot.scheduler.replicas)
         return replace(
             request,
             ids=ids,

@@ -5,17 +5,18 @@ from msgspec import Struct
 from gateway.backends.base import Refusal
 from gateway.prompt.limit import context_length_exceeded
 from gateway.prompt.text_form import TextForm
+from gateway.replicas.replica import Replica
 from gateway.routing.prefixes import Affinity
-from gateway.routing.replica import Replica
 from gateway.types.errors import ApiError, invalid, no_replica, unsupported
 from gateway.types.generation import Sampling
 from gateway.types.image import Image, added_tokens
+from gateway.types.job import ResolvedJob
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """What the pool needs in order to give it a slot."""
+    """What the scheduler needs in order to give it a slot."""
 
-    affinity: Affinity
+    affinity: Affinity = Affinity((b"",), 0)  # by default the same for all, so load alone decides
     key_name: str | None = None
     spent: int = 0  # tokens that earlier generations of the same reply have written
     priority: int = 0  # the lowest goes first
@@ -31,27 +32,23 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class GenerationRequest(Request, frozen=True, kw_only=True):
+    job: ResolvedJob
     ids: list[int]
     text: TextForm | None  # None: a backend that takes text cannot be given this prompt
     sampling: Sampling
-    max_tokens: int | None
-    configured_limit: int | None
-    adapter: str | None = None
+    max_tokens: int | None  # what is left of the job's
     images: tuple[Image, ...] = ()
     refusals: dict[str, Refusal | None] = {}  # of this sampling, as far as they are known
-    streamed: bool = False
     stop_strings: tuple[str, ...] = ()
     engine_may_stop: bool = False  # the stop strings apply to all that the model writes
-    stop_loops: bool = False
     may_end_early: bool = False  # the gateway may have to take over at any token
     needs_grammar: bool = False  # for this generation or a later one of the same reply
-    prompt_parameter: str = "messages"
     schema_parameter: str = "response_format"
     resumes: Replica | None = None  # the replica that began this reply, if its quantization must be kept
 
     def prompt_tokens_on(self, replica: Replica) -> int:
         if self.images:
-            return len(self.ids) + added_tokens(self.images, replica.sight)
+            return len(self.ids) + added_tokens(self.images, replica.status.image_profile)
         return self.text.token_count if self.text and replica.backend.takes_text else len(self.ids)
 
     def refusal_by(self, replica: Replica) -> ApiError | None:
@@ -63,7 +60,7 @@ class GenerationRequest(Request, frozen=True, kw_only=True):
         if kind not in self.refusals:
             self.refusals[kind] = replica.backend.refusal(self.sampling)
         if refusal := self.refusals[kind]:
-            alternatives = "logprobs" if self.prompt_parameter == "prompt" else "top_logprobs"
+            alternatives = "logprobs" if self.job.prompt_parameter == "prompt" else "top_logprobs"
             names = dict.fromkeys(("schema", "regex", "choice", "grammar"), self.schema_parameter)
             names |= {"alternatives": alternatives, "prompt_logprobs": "echo"}
             parameter = names.get(refusal.parameter, refusal.parameter)
@@ -73,28 +70,24 @@ class GenerationRequest(Request, frozen=True, kw_only=True):
                 "this model's backend takes only text, and no text gives these tokens. "
                 "A typed control marker, a missing BOS, or ids that the tokenizer would not produce can cause this"
             )
-            return invalid(self.prompt_parameter, problem, "not_expressible_as_text")
+            return invalid(self.job.prompt_parameter, problem, "not_expressible_as_text")
         if self.resumes and self.resumes.config.quantization != replica.config.quantization:
             return invalid(None, "it has another quantization, and `resume_across_quantizations` is off")
-        if self.adapter and self.adapter not in replica.adapters:
-            message = (
-                f"No replica can serve this request now: {replica.name} has not shown that it has the adapter "
-                f"`{self.adapter}`. /admin/status has the reason."
-            )
-            return no_replica(message)
+        if self.job.adapter and self.job.adapter not in replica.status.adapters:
+            lack = f"has not shown that it has the adapter `{self.job.adapter}`. /admin/status has the reason"
+            return _not_yet(replica, lack)
         window, tokens = replica.window, self.prompt_tokens_on(replica)
         if window and tokens > window.max_prompt_tokens:
             limits = window.context_length, window.max_prompt_tokens
-            return context_length_exceeded(f"{tokens} tokens", self.prompt_parameter, *limits)
+            return context_length_exceeded(f"{tokens} tokens", self.job.prompt_parameter, *limits)
         rows = replica.engine.embedding_rows if replica.engine else None
         if rows and rows < replica.backend.context.vocabulary.size and max(self.ids) >= rows:
-            return invalid(self.prompt_parameter, f"has a token beyond the model's {rows} embeddings")
-        if self.needs_grammar and (doubt := replica.grammar_problem):
+            return invalid(self.job.prompt_parameter, f"has a token beyond the model's {rows} embeddings")
+        if self.needs_grammar and (doubt := replica.status.grammar_problem):
             if doubt.status == "warning":
                 problem = f"{replica.name} did not pass the check `grammar`. {doubt.cause} {doubt.fix}"
                 return unsupported(self.schema_parameter, f"no replica of this model can serve it: {problem}")
-            message = f"No replica can serve this request now: {replica.name} has yet to pass the check `grammar`."
-            return no_replica(message)
+            return _not_yet(replica, "has yet to pass the check `grammar`")
         return None
 
     def has_full_room_on(self, replica: Replica) -> bool:
@@ -104,14 +97,16 @@ class GenerationRequest(Request, frozen=True, kw_only=True):
 
 def image_refusal(replica: Replica, images: tuple[Image, ...] = ()) -> ApiError | None:
     """Why the replica gets no images, or not these, which it may not have counted."""
-    if replica.sight and all(replica.sight in image.added_tokens for image in images):
+    if (profile := replica.status.image_profile) and all(profile in image.added_tokens for image in images):
         return None
     if not replica.backend.takes_images:
         problem = f"a {replica.config.type} backend takes none"
-    elif doubt := replica.images_problem:
+    elif doubt := replica.status.images_problem:
         problem = f"{replica.name} did not pass the check `images`. {doubt.fix}"
     else:
-        lack = "has not counted its images" if replica.sight else "has yet to pass the check `images`"
-        message = f"No replica can serve this request now: {replica.name} {lack}."
-        return no_replica(message)
+        return _not_yet(replica, "has not counted its images" if profile else "has yet to pass the check `images`")
     return invalid(None, f"No replica of this model takes images: {problem}", "unsupported_parameter")
+
+
+def _not_yet(replica: Replica, lack: str) -> ApiError:
+    return no_replica(f"No replica can serve this request now: {replica.name} {lack}.")

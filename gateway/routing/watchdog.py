@@ -3,13 +3,13 @@
 import asyncio
 from typing import Self
 
+from gateway.backends.base import StalledError
+
 
 class Watchdog:
     """Times out each of a task's many waits with one timer, where `asyncio.timeout` would set and cancel one each."""
 
-    __slots__ = ("_deadline", "_expired", "_loop", "_task", "_timer", "_timer_due", "is_waiting")
-
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
         task = asyncio.current_task()
         assert task is not None
         self.is_waiting = False  # cleared by the task when what it expected has come
@@ -17,6 +17,7 @@ class Watchdog:
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = self._timer_due = 0.0
         self._expired = False
+        self.expect_within(seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -25,10 +26,10 @@ class Watchdog:
         if self._timer is not None:
             self._timer.cancel()
         if self._expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
-            raise TimeoutError from None
+            raise StalledError(f"no token came in {self._seconds:g} s") from None
 
     def expect_within(self, seconds: float) -> None:
-        self.is_waiting = True
+        self.is_waiting, self._seconds = True, seconds
         self._deadline = self._loop.time() + seconds
         if self._timer is None or self._deadline < self._timer_due:
             self._arm()

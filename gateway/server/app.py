@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gateway.access.buckets import Buckets, FileBuckets, MemoryBuckets, RedisBuckets
+from gateway.access.caller import Resources
 from gateway.access.keys import Keyring
-from gateway.access.limits import Limits
 from gateway.access.store import LocalStore, RedisStore, Store
-from gateway.api.http.traffic import Traffic
+from gateway.api.http.frontend import Frontend
 from gateway.api.openai.response_storage import ResponseStorage
 from gateway.api.routes import create_api
 from gateway.backends import require_installed
 from gateway.config.schema import Config
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.names import Names
-from gateway.pipeline.run import Pipeline
 from gateway.server.credentials import Readers, check_ca_files
 from gateway.server.tls import Certificate
 from gateway.telemetry.metrics import NONE, Metrics
@@ -42,17 +41,15 @@ class App:
         if config.redis_url:
             self._store = RedisStore(config.responses, config.redis_url, self.metrics.redis_failures)
             buckets = RedisBuckets(config.redis_url, buckets, self.metrics.redis_failures)
-        self._buckets = buckets
-        limits = Limits(buckets)
+        self._shared = Resources(self.metrics, buckets)
         self._keyring = Keyring.read(config.keys)
         self._count_keys_from_zero(config)
         self.certificate = Certificate(config.server.tls) if config.server.tls else None
         self._pending: list[Keyring] = []
         self._reloading = asyncio.Lock()
-        self.traffic = Traffic(config.server, self._keyring, limits, self.metrics, self._tracing)
-        pipeline = Pipeline(self.fleet, limits)
-        storage = ResponseStorage(self._store, config, pipeline.executor)
-        self.api = create_api(pipeline, self.traffic, self.metrics, storage)
+        self.frontend = Frontend(config.server, self._keyring, self._shared, self._tracing)
+        storage = ResponseStorage(self._store, config, self._shared.executor)
+        self.api = create_api(self.fleet, self.frontend, storage)
 
     async def reconfigure(self, config: Config) -> None:
         """A key that the configuration removes or rotates changes at once. All else waits for the new replicas."""
@@ -85,7 +82,7 @@ class App:
         self._publish_keys()
 
     def _publish_keys(self) -> None:
-        self.traffic.keyring = reduce(Keyring.ahead_of, self._pending, self._keyring)
+        self.frontend.keyring = reduce(Keyring.ahead_of, self._pending, self._keyring)
 
     def _count_keys_from_zero(self, config: Config) -> None:
         names = Names(config.models, config.aliases)
@@ -94,7 +91,7 @@ class App:
 
     async def close(self) -> None:
         await self.fleet.close()
-        await self._buckets.close()
+        await self._shared.buckets.close()
         await self._store.close()
         if self._tracing:
             self._tracing.close()

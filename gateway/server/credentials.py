@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gateway.access.keys import Keyring
-from gateway.backends.trust import client_context
+from gateway.backends.http import client_context
 from gateway.config.schema import Config
 from gateway.server.tls import Certificate
 from gateway.telemetry.logs import log

@@ -117,7 +117,7 @@ async def _serve(config: Config, file: ConfigFile | None, listener: socket.socke
     async def operate() -> None:
         await app.fleet.start(config.models, config.aliases)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(app.traffic.drop_stalled_clients())
+            tasks.create_task(app.frontend.drop_stalled_clients())
             tasks.create_task(_announce(app, url, is_loaded, not (worker and worker.number)))
             tasks.create_task(follow_credentials(app.credential_readers, app.metrics))
             if file:
@@ -130,7 +130,7 @@ async def _serve(config: Config, file: ConfigFile | None, listener: socket.socke
             error = operating.exception()
             assert error is not None
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-        await app.traffic.drain(hurry)
+        await app.frontend.drain(hurry)
     finally:
         operating.cancel()
         http.should_exit = True
@@ -176,7 +176,7 @@ async def _announce(app: App, url: str, is_loaded: asyncio.Event, with_example: 
         await asyncio.sleep(0.1)
     settle_memory()
     if with_example:
-        name = next(name for name, model in fleet.models.items() if model.is_ready)
+        name = next(name for name, model in fleet.models.items() if model.scheduler.ready)
         print(
             _READY.format(url=url, model=json.dumps(name), key="YOUR_KEY" if app.config.keys else "unused"), flush=True
         )
@@ -199,7 +199,7 @@ def _exit_if_nothing_can_recover(fleet: Fleet) -> None:
         return
     problems = [f"{name}: {f.check}: {f.summary}" for name, m in fleet.models.items() for f in failures(m.findings)]
     replicas = [replica for group in groups for replica in group.replicas]
-    problems += [f"{replica.name}: {replica.problem}" for replica in replicas]
+    problems += [f"{replica.name}: {replica.status.problem}" for replica in replicas]
     message = "\n  ".join(["No model can be served.", *problems])
     if any(replica.state == "down" for replica in replicas):
         raise SetupError(message)

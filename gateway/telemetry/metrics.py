@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from functools import cache
 from itertools import product
 from typing import Final, Literal, get_args
 
@@ -69,9 +68,8 @@ class Metrics:
         self.diagnoses = counter("truncation_diagnoses", "Cut choices, by what to change.", "model", "diagnosis")
         self.loops = counter("loops", "Choices that were cut or stopped in a loop.", "model")
         self.tokens = counter("tokens", "Tokens read, written and found cached.", *where, "kind")
-        # Every request looks these up by their labels.
-        self.key_requests = cache(counter("key_requests", "Each key's requests.", "key", "model", "status").labels)
-        self.key_tokens = cache(counter("key_tokens", "Tokens to bill each key for.", "key", "model", "kind").labels)
+        self.key_requests = counter("key_requests", "Each key's requests.", "key", "model", "status")
+        self.key_tokens = counter("key_tokens", "Tokens to bill each key for.", "key", "model", "kind")
         self.inputs = counter("inputs", "Inputs embedded, and documents scored.", "model")
         self.input_truncations = counter("input_truncations", "Inputs that were cut to fit the model.", "model")
         self.mismatches = counter("token_mismatches", "Prompts that a backend counted differently.", *where)
@@ -90,6 +88,8 @@ class Metrics:
         self.kv_cache = gauge("kv_cache_usage_ratio", "Share of an in-process vLLM's KV cache in use.", *where)
         self.preemptions = counter("preemptions", "Generations that an in-process vLLM put back in its queue.", *where)
         self.queued = gauge("queued_requests", "Generations waiting for a replica.", "model", summed=True)
+        self.open_requests = gauge("open_requests", "Requests that have not ended yet.", summed=True)
+        self.reserved = gauge("reserved_tokens", "Tokens charged to keys' limits before they were used.", summed=True)
         self.duration = histogram("request_duration_seconds", "From arrival to the last byte.", _SECONDS)
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.", _SECONDS)
         self.per_token = histogram("time_per_output_token_seconds", "A choice's mean pace.", _TOKEN_SECONDS)
@@ -111,9 +111,9 @@ class Metrics:
     def count_key_from_zero(self, key: str, models: Iterable[str]) -> None:
         """Not for the other statuses, which would multiply the series of a gateway with many keys by four."""
         for model in models:
-            self.key_requests(key, model, 200)
+            self.key_requests.labels(key, model, 200)
             for kind in TOKEN_KINDS:
-                self.key_tokens(key, model, kind)
+                self.key_tokens.labels(key, model, kind)
 
     def count_refusals_from_zero(self, model: str) -> None:
         for status in STATUSES:

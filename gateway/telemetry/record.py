@@ -10,6 +10,7 @@ from gateway.telemetry.logs import log
 from gateway.telemetry.metrics import NONE, TOKEN_KINDS, Metrics
 from gateway.types.generation import Sampling
 from gateway.types.job import Usage
+from gateway.types.notice import Notice
 
 _LOGGED = ("id", "route", "key", "alias", "model", "backend", "status", "error", "truncation", "failovers")
 # A client pays for a reply, and for what it broke off itself. Otherwise it could leave just before the end.
@@ -35,17 +36,20 @@ class RequestRecord(Struct):
     failovers: int = 0
     finish_reasons: list[str] = field(default_factory=list)
     truncation: object = None
-    notices: set[str] = field(default_factory=set)
+    notices: set[Notice] = field(default_factory=set)
+    has_streamed: bool = False  # the client has been sent a part of a reply
     headers: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.id = self.id or self.reply_id
 
-    def start_again(self, notices: set[str]) -> None:
+    def notify(self, *notices: Notice) -> None:
+        self.notices.update(notices)
+
+    def start_again(self) -> None:
         """Forgets an attempt on another model, of which the client has seen nothing."""
-        self.backend, self.finish_reasons, self.truncation, self.notices = NONE, [], None, notices
-        for name in self.usage.__struct_fields__:
-            setattr(self.usage, name, 0)
+        self.backend, self.finish_reasons, self.truncation, self.notices = NONE, [], None, set()
+        self.usage = Usage()
 
     def publish(self, metrics: Metrics) -> None:
         seconds = time.monotonic() - self.arrived
@@ -62,9 +66,9 @@ class RequestRecord(Struct):
 
     def _count_for_key(self, metrics: Metrics) -> None:
         key, usage = self.key or NONE, self.usage
-        metrics.key_requests(key, self.served_name, self.status).inc()
+        metrics.key_requests.labels(key, self.served_name, self.status).inc()
         if self.status in _BILLED_STATUSES:
             counts = (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
             for kind, tokens in zip(TOKEN_KINDS, counts, strict=True):
                 if tokens:
-                    metrics.key_tokens(key, self.served_name, kind).inc(tokens)
+                    metrics.key_tokens.labels(key, self.served_name, kind).inc(tokens)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 
-class Sight(Struct, frozen=True):
+class ImageProfile(Struct, frozen=True):
     """How a replica counts images. Replicas with equal ones are taken to give any image the same tokens."""
 
     frame: int  # what `Backend.count_image` gives beyond the tokens that an image adds to a prompt
@@ -20,7 +20,7 @@ class Image(Struct, frozen=True):
     media_type: str
     size: tuple[int, int]  # width and height, when it is upright
     placeholder: int  # the id that stands for it in a prompt
-    added_tokens: dict[Sight, int] = {}  # by how many an engine lengthens the prompt when it expands that id
+    added_tokens: dict[ImageProfile, int] = {}  # by how many an engine lengthens the prompt when it expands that id
 
 
 class ImagePart(Struct, frozen=True):
@@ -34,9 +34,9 @@ class ImagePart(Struct, frozen=True):
     image: Image | None = None  # once it is loaded
 
 
-def added_tokens(images: Iterable[Image], sight: Sight | None = None) -> int:
-    """On a replica with this sight. Without one, or before it has counted them, the most on any replica."""
+def added_tokens(images: Iterable[Image], profile: ImageProfile | None = None) -> int:
+    """On a replica with this profile. Without one, or before it has counted them, the most on any replica."""
     return sum(
-        image.added_tokens[sight] if sight in image.added_tokens else max(image.added_tokens.values(), default=0)
+        image.added_tokens[profile] if profile in image.added_tokens else max(image.added_tokens.values(), default=0)
         for image in images
     )

@@ -3,9 +3,11 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from gateway.types.conversation import Conversation, Tool
 from gateway.types.generation import Sampling, Schema
+from gateway.types.notice import Notices
 from gateway.types.settings import SamplingSettings
 
 
@@ -23,45 +25,37 @@ class Texts(Struct, frozen=True):
     keep_last: int | None = None  # tokens, of a prompt that has more
 
 
-class Job(Struct, frozen=True, kw_only=True):
-    model: str
+class JobOptions(Struct, frozen=True, kw_only=True):
+    """What a job has both before and after it is resolved."""
+
     input: Conversation | Texts
     size: int  # of the request, in bytes
-    settings: SamplingSettings = SamplingSettings()  # what the client gave; `with_defaults` puts them in `sampling`
     sampling: Sampling = Sampling()  # its schema is the one for an answer
     max_tokens: int | None = None
     choices_per_prompt: int = 1
     stop_strings: tuple[str, ...] = ()
-    stop_loops: bool | None = None  # None: as the model is configured
     includes_stop: bool = False  # the text keeps the stop string, or the stop token that the request named
     streamed: bool = False
     echoes_prompt: bool = False  # the first update has the prompt's tokens
     lists_tokens: bool = False  # updates have each token, with its logprob if the model's engines give those
-    priority: int | None = None  # None: the key's
     tool_choice: ToolChoice = ToolChoice()
     reasoning_effort: str | None = None
     max_reasoning_tokens: int | None = None
     trim_history: bool = False
-    notices: tuple[str, ...] = ()  # of what the translation left out
     unfinished_ids: tuple[int, ...] = ()  # from the truncation of the message that is continued
-    # Set by `with_defaults`, not by a protocol:
-    configured_limit: int | None = None
-    template_defaults: dict[str, Any] | None = None  # variables that yield to those of `reasoning_effort`
     # What the endpoint calls these, for error messages:
     prompt_parameter: str = "messages"
     schema_parameter: str = "response_format"
 
-    @property
-    def tools(self) -> list[Tool]:
-        return (self.input.tools if isinstance(self.input, Conversation) else None) or []
 
-    @property
-    def callable_tools(self) -> list[str]:
-        return [self.tool_choice.only] if self.tool_choice.only else list(self.tool_schemas)
+class Job(JobOptions, frozen=True, kw_only=True):
+    """As the client gave it."""
 
-    @property
-    def needs_grammar(self) -> bool:
-        return self.sampling.is_constrained or self.tool_choice.mode == "required"
+    model: str
+    settings: SamplingSettings = SamplingSettings()
+    stop_loops: bool | None = None  # None: as the model is configured
+    priority: int | None = None  # None: the key's
+    notices: Notices = ()  # of what the translation left out
 
     @property
     def ids_parameter(self) -> str | None:
@@ -75,9 +69,27 @@ class Job(Struct, frozen=True, kw_only=True):
         }
         return next((name for name, ids in given.items() if ids), None)
 
+    def shared_fields(self) -> dict[str, Any]:
+        return dict(zip(JobOptions.__struct_fields__, astuple(self), strict=False))
+
+
+class ResolvedJob(JobOptions, frozen=True, kw_only=True):
+    """As one model gets it: `sampling` is whole, and nothing is left to a default."""
+
+    adapter: str | None
+    stop_loops: bool
+    configured_limit: int | None
+    template_defaults: dict[str, Any] | None  # variables that yield to those of `reasoning_effort`
+    tools: dict[str, Tool]  # by name
+    needs_grammar: bool
+
     @property
-    def tool_schemas(self) -> dict[str, Schema]:
-        return {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in self.tools}
+    def callable_tools(self) -> list[str]:
+        return [self.tool_choice.only] if self.tool_choice.only else list(self.tools)
+
+    def schema_of(self, tool: str) -> Schema:
+        schema: Schema = self.tools[tool]["function"].get("parameters", {})
+        return schema
 
 
 class Usage(Struct):

@@ -1,5 +1,6 @@
 """What a reply is made of. Streamed and unstreamed replies are built from the same parts."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -55,12 +56,25 @@ class Truncation(Struct, frozen=True, omit_defaults=True):
         return "reasoning" if self.cut == "reasoning" else self.cause
 
 
+class ReplyTokens(Struct, frozen=True):
+    """All that the model has after its prompt."""
+
+    ids: list[int] = []
+    inserted: tuple[tuple[int, int], ...] = ()  # the start and end of each run that the gateway wrote
+
+    def then(self, sampled: list[int], inserted: Sequence[int] = ()) -> "ReplyTokens":
+        start = len(self.ids) + len(sampled)
+        run = ((start, start + len(inserted)),) if inserted else ()
+        return ReplyTokens([*self.ids, *sampled, *inserted], self.inserted + run)
+
+
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "length", "tool_calls"]
     truncation: Truncation | None
     reasoning_tokens: int
     stop_string: str | None = None  # the one that matched
     end_token: TokenLogprob | None = None  # the stop token, if tokens are listed. It is not among `logprobs`
+    tokens: ReplyTokens | None = None  # of a whole choice
 
 
 class Update(Struct, frozen=True, gc=False):

@@ -4,11 +4,12 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from gateway.backends.base import Backend, BackendError, EngineInfo
+from gateway.backends.base import Backend, BackendError
 from gateway.output.validation import DeltaValidator
 from gateway.prompt.prompter import Prompter
 from gateway.types.generation import Sampling
 from gateway.verify.agreement import TOLERANCE, divergence
+from gateway.verify.live import Result, Subject
 from gateway.verify.report import Finding
 from gateway.verify.weights import probe_generation
 
@@ -24,9 +25,8 @@ TEXTS = (
 _SAMPLING = Sampling(temperature=0, logprobs=5)
 
 
-async def check_adapters(backend: Backend, engine: EngineInfo, prompter: Prompter) -> tuple[frozenset[str], Finding]:
-    """Gives the names of the adapters that the replica has, and the finding."""
-    wanted = [adapter.name for adapter in backend.context.model.adapters]
+async def check_adapters(replica: Subject, prompter: Prompter) -> Result:
+    backend, engine, wanted = replica.backend, replica.engine, [adapter.name for adapter in replica.model.adapters]
     if backend.hides_adapters:
         base = await _top_logprobs(backend, prompter, None)
         present = [
@@ -35,11 +35,12 @@ async def check_adapters(backend: Backend, engine: EngineInfo, prompter: Prompte
         reason = "with that name it gives the base model's logprobs"
     else:
         present, reason = [name for name in wanted if name in engine.adapters], "it has not loaded that"
+    finding = Finding("adapters", "passed", f"it has {', '.join(present)}")
     if missing := [name for name in wanted if name not in present]:
         summary = "; ".join(f"{name}: {engine.adapter_errors.get(name, reason)}" for name in missing)
         cause = "The replica lacks an adapter, so it gets no request for it."
-        return frozenset(present), Finding("adapters", "warning", summary, cause=cause, fix=backend.adapter_fix)
-    return frozenset(present), Finding("adapters", "passed", f"it has {', '.join(present)}")
+        finding = Finding("adapters", "warning", summary, cause=cause, fix=backend.adapter_fix)
+    return Result([finding], adapters=frozenset(present))
 
 
 async def _top_logprobs(backend: Backend, prompter: Prompter, adapter: str | None) -> list[float]:

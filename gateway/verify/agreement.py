@@ -7,13 +7,14 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
-from gateway.backends.base import Backend, BackendError, RejectedError
-from gateway.prompt.budget import Window
-from gateway.prompt.prompter import Prompt, Prompter
+from gateway.backends.base import BackendError, RejectedError
+from gateway.prompt.prompter import Prompter
 from gateway.prompt.text_form import text_form
 from gateway.types.conversation import Conversation
 from gateway.types.errors import ApiError
 from gateway.types.generation import Generation, Sampling
+from gateway.types.prompt import Prompt
+from gateway.verify.live import Result, Subject
 from gateway.verify.pooling import cosine
 from gateway.verify.report import Finding, Status
 
@@ -45,11 +46,11 @@ class Judgement(NamedTuple):
     divergence: float
 
 
-async def score_reference_chat(backend: Backend, prompter: Prompter, window: Window) -> list[float]:
+async def score_reference_chat(replica: Subject, prompter: Prompter) -> Result:
     """The replica's logprobs for a fixed chat. Raises RejectedError if it cannot score a prompt."""
     if prompter.files.is_encoder_decoder:
         raise RejectedError("an encoder-decoder model gives its prompt no logprobs")
-    ids = _reference_chat(prompter)[: window.max_prompt_tokens]
+    backend, ids = replica.backend, _reference_chat(prompter)[: replica.window.max_prompt_tokens]
     form = text_form(prompter, Prompt(ids)) if backend.takes_text else None
     if backend.takes_text and form is None:
         raise RejectedError("it takes only text, and no text gives the tokens of the chat")
@@ -59,7 +60,7 @@ async def score_reference_chat(backend: Backend, prompter: Prompter, window: Win
     )
     if len(logprobs) != len(ids) - 1:
         raise BackendError(f"it gave {len(logprobs)} logprobs for {len(ids)} tokens")
-    return logprobs
+    return Result([Finding("agreement", "not checked", "no other replica has given its logprobs")], scores=logprobs)
 
 
 def _reference_chat(prompter: Prompter) -> list[int]:

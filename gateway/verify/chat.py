@@ -66,15 +66,11 @@ def check_unknown_token(prompter: Prompter) -> Finding:
     for text in filter(None, (_rendered(prompter), "Hello, my name is")):
         ids = vocabulary.encode(text)
         if vocabulary.unknown_id in ids:
-            return Finding(
-                "unknown_token",
-                "failed",
-                "an ordinary prompt has the unknown token in it",
-                text,
-                Difference.between(vocabulary, ids[: ids.index(vocabulary.unknown_id or 0)], ids),
-                "The template writes something that this tokenizer cannot spell.",
-                "Use the template and the tokenizer that the model was trained with.",
-            )
+            summary = "an ordinary prompt has the unknown token in it"
+            difference = Difference.between(vocabulary, ids[: ids.index(vocabulary.unknown_id or 0)], ids)
+            cause = "The template writes something that this tokenizer cannot spell."
+            fix = "Use the template and the tokenizer that the model was trained with."
+            return Finding("unknown_token", "failed", summary, text, difference, cause, fix)
     return Finding("unknown_token", "passed", "an ordinary prompt has no unknown token")
 
 
@@ -88,15 +84,11 @@ def check_bos(prompter: Prompter) -> Finding:
         cause, fix = "Its post-processor was applied twice.", "Use the publisher's tokenizer.json."
         return Finding("bos", "failed", "the tokenizer adds BOS twice", "", difference, cause, fix)
     if automatic and named is not None and automatic[0] != named:
-        return Finding(
-            "bos",
-            "failed",
-            "the tokenizer begins a text with a token that is not its bos_token",
-            "",
-            Difference.between(vocabulary, [named], automatic),
-            "tokenizer.json's post-processor and tokenizer_config.json come from different models.",
-            "Take both files from one release of the model.",
-        )
+        summary = "the tokenizer begins a text with a token that is not its bos_token"
+        difference = Difference.between(vocabulary, [named], automatic)
+        cause = "tokenizer.json's post-processor and tokenizer_config.json come from different models."
+        fix = "Take both files from one release of the model."
+        return Finding("bos", "failed", summary, "", difference, cause, fix)
     if prompter.has_doubled_bos(ids):
         difference = Difference.between(vocabulary, ids[1:], ids)
         cause, fix = "The template writes it twice. The gateway drops one.", "Remove one from the template."
@@ -104,25 +96,17 @@ def check_bos(prompter: Prompter) -> Finding:
     if prompter.files.tokenizer_config.get("add_bos_token") and named is not None and not automatic:
         automatic = [named]
         if not text:
-            return Finding(
-                "bos",
-                "warning",
-                "add_bos_token is set, but tokenizer.json adds no BOS",
-                "Hi",
-                Difference.between(vocabulary, automatic + vocabulary.encode("Hi"), vocabulary.encode("Hi")),
-                "Some versions of transformers add it. The gateway follows tokenizer.json.",
-                "If the model was trained with a BOS, add it to the file's post-processor.",
-            )
+            summary = "add_bos_token is set, but tokenizer.json adds no BOS"
+            difference = Difference.between(vocabulary, automatic + vocabulary.encode("Hi"), vocabulary.encode("Hi"))
+            cause = "Some versions of transformers add it. The gateway follows tokenizer.json."
+            fix = "If the model was trained with a BOS, add it to the file's post-processor."
+            return Finding("bos", "warning", summary, "Hi", difference, cause, fix)
     if text and not prompter.files.is_encoder_decoder and ids[: len(automatic)] != automatic:
-        return Finding(
-            "bos",
-            "failed",
-            f"the tokenizer begins every text with {vocabulary.piece(automatic[0])}, and the template does not",
-            text,
-            Difference.between(vocabulary, automatic + ids, ids),
-            "The template leaves BOS to a second encoding step, or writes another token for it.",
-            "Begin the template with {{ bos_token }}. If the model was tuned without it, add `bos` to `accept`.",
-        )
+        summary = f"the tokenizer begins every text with {vocabulary.piece(automatic[0])}, and the template does not"
+        difference = Difference.between(vocabulary, automatic + ids, ids)
+        cause = "The template leaves BOS to a second encoding step, or writes another token for it."
+        fix = "Begin the template with {{ bos_token }}. If the model was tuned without it, add `bos` to `accept`."
+        return Finding("bos", "failed", summary, text, difference, cause, fix)
     return Finding("bos", "passed", "prompts begin with one BOS" if automatic else "the tokenizer adds no BOS")
 
 
@@ -133,15 +117,11 @@ def check_stop_tokens(prompter: Prompter) -> Finding:
         fix = "Set eos_token in tokenizer_config.json."
         return Finding("stop_tokens", "failed", "nothing would end a reply", cause=cause, fix=fix)
     if ending and prompter.markers.ids.get(ending) not in prompter.declared_stop_ids:
-        return Finding(
-            "stop_tokens",
-            "warning",
-            f"the template ends a turn with {ending}, which the files do not name as EOS",
-            ending,
-            Difference.between(vocabulary, vocabulary.encode(ending), sorted(prompter.declared_stop_ids)),
-            "The files kept the base model's EOS. The gateway stops on both; other servers would run on.",
-            "Add it to eos_token_id in generation_config.json.",
-        )
+        summary = f"the template ends a turn with {ending}, which the files do not name as EOS"
+        difference = Difference.between(vocabulary, vocabulary.encode(ending), sorted(prompter.declared_stop_ids))
+        cause = "The files kept the base model's EOS. The gateway stops on both; other servers would run on."
+        fix = "Add it to eos_token_id in generation_config.json."
+        return Finding("stop_tokens", "warning", summary, ending, difference, cause, fix)
     names = " ".join(map(vocabulary.piece, sorted(prompter.stop_ids)))
     return Finding("stop_tokens", "passed", f"replies end at {names}")
 

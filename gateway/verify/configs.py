@@ -8,20 +8,20 @@ from tokenizers import Tokenizer, pre_tokenizers
 from gateway.model.files import token_ids, token_text
 from gateway.model.spec import declared_tokens, steps
 from gateway.prompt import probes
-from gateway.prompt.prompter import Prompter
+from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.verify.report import Difference, Finding
 
 _FROM_ONE_RELEASE = "Take the tokenizer and config files from one release of the model."
 
 
-def check_special_tokens(prompter: Prompter) -> Finding:
-    found = list(_disagreements(prompter))
+def check_special_tokens(tokenizer: ModelTokenizer) -> Finding:
+    found = list(_disagreements(tokenizer))
     worst = next((finding for finding in found if finding.status == "failed"), found[0] if found else None)
     return worst or Finding("special_tokens", "passed", "the files name the same special tokens")
 
 
-def _disagreements(prompter: Prompter) -> Iterator[Finding]:
-    files, vocabulary = prompter.files, prompter.vocabulary
+def _disagreements(tokenizer: ModelTokenizer) -> Iterator[Finding]:
+    files, vocabulary = tokenizer.files, tokenizer.vocabulary
     fault = Finding(
         "special_tokens",
         "failed",
@@ -57,34 +57,33 @@ def _disagreements(prompter: Prompter) -> Iterator[Finding]:
                 # A fine-tune often keeps its base model's config.json, which the generation config overrides.
                 harmful &= id_ not in token_ids(files.generation_config.get(f"{role}_id"))
                 summary = f"{role} is {name} ({id_}) for the tokenizer, but {ids[0]} in {file}"
-                yield replace(differ(summary, ids[:1], [id_], harmful and _is_used(prompter, role)), input=name)
+                yield replace(differ(summary, ids[:1], [id_], harmful and _is_used(tokenizer, role)), input=name)
 
     start = token_text(files.config.get("decoder_start_token"))
     if start and vocabulary.id_of(start) is None:
         yield replace(fault, summary=f"decoding starts from {start}, which the vocabulary lacks", input=start)
 
 
-def _is_used(prompter: Prompter, role: str) -> bool:
-    in_template = prompter.template is not None and role in prompter.template.source
-    return role != "bos_token" or in_template or bool(prompter.vocabulary.special_prefix)
+def _is_used(tokenizer: ModelTokenizer, role: str) -> bool:
+    return role != "bos_token" or role in tokenizer.template_source or bool(tokenizer.vocabulary.special_prefix)
 
 
-def check_vocabulary_size(prompter: Prompter) -> Finding:
-    rows, size = prompter.files.text_config.get("vocab_size"), prompter.vocabulary.size
+def check_vocabulary_size(tokenizer: ModelTokenizer) -> Finding:
+    rows, size = tokenizer.files.text_config.get("vocab_size"), tokenizer.vocabulary.size
     if not isinstance(rows, int):
         return Finding("vocabulary_size", "not checked", "there is no config.json with a vocab_size")
-    return compare_sizes(prompter, rows) or Finding(
+    return compare_sizes(tokenizer, rows) or Finding(
         "vocabulary_size", "passed", f"{size:,} tokens fit the model's {rows:,} rows"
     )
 
 
-def compare_sizes(prompter: Prompter, rows: int) -> Finding | None:
+def compare_sizes(tokenizer: ModelTokenizer, rows: int) -> Finding | None:
     """Spare rows are usual. A token beyond the last row crashes the engine, if a prompt can hold it."""
-    vocabulary = prompter.vocabulary
+    vocabulary = tokenizer.vocabulary
     if vocabulary.size <= rows:
         return None
-    source = prompter.template.source if prompter.template else ""
-    unused = {id_ for text, id_ in prompter.markers.ids.items() if text not in source} - prompter.stop_ids
+    source = tokenizer.template_source
+    unused = {id_ for text, id_ in tokenizer.markers.ids.items() if text not in source} - tokenizer.stop_ids
     return Finding(
         "vocabulary_size",
         "warning" if unused.issuperset(range(rows, vocabulary.size)) else "failed",
@@ -95,8 +94,8 @@ def compare_sizes(prompter: Prompter, rows: int) -> Finding | None:
     )
 
 
-def check_sentencepiece(prompter: Prompter) -> Finding:
-    path, vocabulary = prompter.files.sentencepiece, prompter.vocabulary
+def check_sentencepiece(tokenizer: ModelTokenizer) -> Finding:
+    path, vocabulary = tokenizer.files.sentencepiece, tokenizer.vocabulary
     if path is None:
         return Finding("sentencepiece", "not checked", "there is no tokenizer.model to compare with")
     from sentencepiece import SentencePieceProcessor
@@ -119,21 +118,16 @@ def check_sentencepiece(prompter: Prompter) -> Finding:
             summary = f"{path.name} and tokenizer.json have different vocabularies"
             cause = "One of them is another model's tokenizer."
             return Finding("sentencepiece", "failed", summary, text, difference, cause, _FROM_ONE_RELEASE)
-        return Finding(
-            "sentencepiece",
-            "warning",
-            f"the slow tokenizer ({path.name}) splits some text differently",
-            text,
-            difference,
-            "The fast form is an inexact conversion. The gateway follows tokenizer.json.",
-            "Pin the publisher's ids for this text to settle which is right.",
-        )
+        summary = f"the slow tokenizer ({path.name}) splits some text differently"
+        cause = "The fast form is an inexact conversion. The gateway follows tokenizer.json."
+        fix = "Pin the publisher's ids for this text to settle which is right."
+        return Finding("sentencepiece", "warning", summary, text, difference, cause, fix)
     return Finding("sentencepiece", "passed", f"{path.name} gives the same ids")
 
 
-def check_legacy(prompter: Prompter) -> Finding:
+def check_legacy(tokenizer: ModelTokenizer) -> Finding:
     """transformers 5 rebuilds a Llama tokenizer from `legacy`, whatever tokenizer.json says."""
-    config, vocabulary = prompter.files.tokenizer_config, prompter.vocabulary
+    config, vocabulary = tokenizer.files.tokenizer_config, tokenizer.vocabulary
     spec = vocabulary.spec
     kinds = {step.get("type") for step in steps(spec.normalizer) + steps(spec.pre_tokenizer)}
     if not str(config.get("tokenizer_class")).startswith("Llama") or not kinds & {"Prepend", "Metaspace"}:
@@ -143,8 +137,8 @@ def check_legacy(prompter: Prompter) -> Finding:
     rebuilt.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     for _, token in sorted(vocabulary.reference.get_added_tokens_decoder().items()):
         rebuilt.add_tokens([token])
-    source = prompter.template.source if prompter.template else ""
-    for marker in sorted(prompter.markers.ids, key=lambda text: text not in source)[:8]:
+    source = tokenizer.template_source
+    for marker in sorted(tokenizer.markers.ids, key=lambda text: text not in source)[:8]:
         text = f"{marker}assistant\n"
         ours, theirs = vocabulary.encode(text), rebuilt.encode(text).ids
         if ours != theirs:

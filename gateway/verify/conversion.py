@@ -12,7 +12,7 @@ from gateway.model.kinds.byte_level import pre_tokenizer
 from gateway.model.spec import TokenizerSpec, raw_fields
 from gateway.model.split_patterns import HOW_TO_STATE, NAMES, PATTERNS, PROBE, Pattern
 from gateway.model.vocabulary import Vocabulary
-from gateway.prompt.prompter import Prompter
+from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.types.errors import SetupError
 from gateway.verify.pins import read_pins
 from gateway.verify.report import Difference, Finding
@@ -22,34 +22,30 @@ _HOW_TO_PROVE = "Add this input to the model's `pins`, with the ids that the pub
 _CUT_TOKENS_ALLOWED = 50
 
 
-def check_conversion(prompter: Prompter) -> Finding:
-    conversion, vocabulary = prompter.files.conversion, prompter.vocabulary
+def check_conversion(tokenizer: ModelTokenizer) -> Finding:
+    conversion, vocabulary = tokenizer.files.conversion, tokenizer.vocabulary
     if conversion is None or not conversion.library_ids:
         return Finding("conversion", "not checked", "it applies to tiktoken ranks and tekken.json only")
     for text, expected in conversion.library_ids.items():
         if expected != (actual := vocabulary.encode(text)) and not any(id_ in vocabulary.added for id_ in actual):
-            return Finding(
-                "conversion",
-                "failed",
-                f"{conversion.library} gives other ids for {conversion.path.name}",
-                text,
-                Difference.between(vocabulary, expected, actual),
-                "The split pattern skips some text, or means something else to the `tokenizers` library.",
-                "Set `tokenizer` to a folder or Hub id that has the model's tokenizer.json.",
-            )
+            summary = f"{conversion.library} gives other ids for {conversion.path.name}"
+            difference = Difference.between(vocabulary, expected, actual)
+            cause = "The split pattern skips some text, or means something else to the `tokenizers` library."
+            fix = "Set `tokenizer` to a folder or Hub id that has the model's tokenizer.json."
+            return Finding("conversion", "failed", summary, text, difference, cause, fix)
     return Finding("conversion", "passed", f"{conversion.library} gives the same ids for {conversion.path.name}")
 
 
-def check_split_pattern(prompter: Prompter, model: ModelConfig) -> Finding:
-    split = prompter.files.conversion and prompter.files.conversion.split
+def check_split_pattern(tokenizer: ModelTokenizer, model: ModelConfig) -> Finding:
+    split = tokenizer.files.conversion and tokenizer.files.conversion.split
     if not split:
         return Finding("split_pattern", "not checked", "the tokenizer's file says how text is split")
     subject = f"the pattern from {split.source}"
-    cut = _cut_tokens(prompter)
+    cut = _cut_tokens(tokenizer)
     fits = len(cut) <= _CUT_TOKENS_ALLOWED
     if fits and not split.is_guess:
         return Finding("split_pattern", "passed", f"{subject} fits the vocabulary")
-    if _is_proven_by_pins(prompter, model):
+    if _is_proven_by_pins(tokenizer, model):
         return Finding("split_pattern", "passed", f"the pins prove {subject}")
     if not fits:
         return Finding(
@@ -66,18 +62,18 @@ def check_split_pattern(prompter: Prompter, model: ModelConfig) -> Finding:
     return Finding("split_pattern", "failed", f"nothing proves {subject}", PROBE, None, cause, f"{_HOW_TO_PROVE}.")
 
 
-def has_guessed_pattern(prompter: Prompter) -> bool:
-    split = prompter.files.conversion and prompter.files.conversion.split
+def has_guessed_pattern(tokenizer: ModelTokenizer) -> bool:
+    split = tokenizer.files.conversion and tokenizer.files.conversion.split
     return bool(split and split.is_guess)
 
 
-async def check_guess_on_replica(backend: Backend, prompter: Prompter, model: ModelConfig) -> list[Finding]:
+async def check_guess_on_replica(backend: Backend, tokenizer: ModelTokenizer, model: ModelConfig) -> list[Finding]:
     """A guess that no pins prove needs the replica's own tokenizer to agree, even if the replica takes ids."""
-    if not has_guessed_pattern(prompter):
+    if not has_guessed_pattern(tokenizer):
         return []
-    finding = await _compare_splitting(backend, prompter.vocabulary)
+    finding = await _compare_splitting(backend, tokenizer.vocabulary)
     with suppress(SetupError):  # the pins file may have gone since the start
-        if finding.status == "failed" and _is_proven_by_pins(prompter, model):
+        if finding.status == "failed" and _is_proven_by_pins(tokenizer, model):
             return []
     return [finding]
 
@@ -96,19 +92,19 @@ async def _compare_splitting(backend: Backend, vocabulary: Vocabulary) -> Findin
     return Finding("split_pattern", "passed", "the engine's own tokenizer splits text as `split_pattern` does")
 
 
-def would_pin_a_guess(prompter: Prompter, findings: Iterable[Finding]) -> bool:
+def would_pin_a_guess(tokenizer: ModelTokenizer, findings: Iterable[Finding]) -> bool:
     """Pins must not be written from a guessed pattern: later checks would take them as proof of it."""
     is_proven = any(finding.check == "split_pattern" and finding.status == "passed" for finding in findings)
-    return has_guessed_pattern(prompter) and not is_proven
+    return has_guessed_pattern(tokenizer) and not is_proven
 
 
-def _is_proven_by_pins(prompter: Prompter, model: ModelConfig) -> bool:
+def _is_proven_by_pins(tokenizer: ModelTokenizer, model: ModelConfig) -> bool:
     """The pins hold, and would not hold under any other known pattern that gives this vocabulary other ids."""
-    vocabulary = prompter.vocabulary
+    vocabulary = tokenizer.vocabulary
     pins = read_pins(model.pins) if model.pins else []
     if not pins or any(vocabulary.encode(pin.text) != pin.ids for pin in pins):
         return False
-    texts = [text for pin in pins for text in prompter.markers.pattern.split(pin.text)[::2]]
+    texts = [text for pin in pins for text in tokenizer.markers.pattern.split(pin.text)[::2]]
     rival = Tokenizer(vocabulary.reference.model)
     rival.normalizer = vocabulary.reference.normalizer
 
@@ -130,9 +126,9 @@ def _splitter(pattern: Pattern) -> Tokenizer:
     return Tokenizer.from_str(TokenizerSpec(model, pre_tokenizer=pre_tokenizer(pattern)).to_json())
 
 
-def _cut_tokens(prompter: Prompter) -> list[str]:
+def _cut_tokens(tokenizer: ModelTokenizer) -> list[str]:
     """BPE learns tokens inside words only. Other scripts are left out: their tokens are often added by hand."""
-    vocabulary = prompter.vocabulary
+    vocabulary = tokenizer.vocabulary
     split = vocabulary.reference.pre_tokenizer.pre_tokenize_str
     pieces = (data for id_, data in enumerate(vocabulary.table) if id_ not in vocabulary.added and data.isascii())
     # Plain words, which are most of a vocabulary, fit every pattern.

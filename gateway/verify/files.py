@@ -2,6 +2,7 @@
 
 from gateway.backends import require_able
 from gateway.config.schema import ModelConfig
+from gateway.prompt.inputs import InputEncoder
 from gateway.prompt.prompter import Prompter
 from gateway.verify import chat, configs, conversion, round_trip
 from gateway.verify.pins import check_pins
@@ -35,10 +36,11 @@ POOLING_CHECKS = (
 )
 
 
-def verify_files(prompter: Prompter, model: ModelConfig) -> list[Finding]:
-    require_able(model, prompter.files)
-    pooler = prompter.files.pooler
-    findings = [check(prompter) for check in (POOLING_CHECKS if pooler else CHECKS)]
-    findings += [check_prefixes(prompter, model, pooler)] if pooler else []
-    findings += [conversion.check_split_pattern(prompter, model), check_pins(prompter, model.pins)]
+def verify_files(tokenizer: Prompter | InputEncoder, model: ModelConfig) -> list[Finding]:
+    require_able(model, tokenizer.files)
+    if isinstance(tokenizer, Prompter):
+        findings = [check(tokenizer) for check in CHECKS]
+    else:
+        findings = [*(check(tokenizer) for check in POOLING_CHECKS), check_prefixes(tokenizer, model)]
+    findings += [conversion.check_split_pattern(tokenizer, model), check_pins(tokenizer, model.pins)]
     return with_accepted(findings, model.accept)

@@ -3,12 +3,14 @@
 import json
 from contextlib import suppress
 
-from gateway.backends.base import Backend, BackendError, BusyError, StalledError, UnreachableError
+from gateway.backends.base import Backend
 from gateway.prompt.budget import Window
-from gateway.prompt.prompter import Prompt, Prompter
+from gateway.prompt.prompter import Prompter
 from gateway.types.conversation import Conversation
 from gateway.types.errors import ApiError
 from gateway.types.generation import Sampling
+from gateway.types.prompt import Prompt
+from gateway.verify.live import Result, Subject
 from gateway.verify.report import Finding
 from gateway.verify.weights import greedy_reply
 
@@ -30,7 +32,11 @@ _FIX = (
 )
 
 
-async def check_grammar(backend: Backend, prompter: Prompter, window: Window) -> Finding:
+async def check_grammar(replica: Subject, prompter: Prompter) -> Result:
+    return Result([await _ask(replica.backend, prompter, replica.window)])
+
+
+async def _ask(backend: Backend, prompter: Prompter, window: Window) -> Finding:
     if refusal := backend.refusal(_SAMPLING):
         return Finding("grammar", "not checked", f"it gets no schema: {refusal.reason}")
     prompt = _prompt(prompter)
@@ -45,10 +51,8 @@ async def check_grammar(backend: Backend, prompter: Prompter, window: Window) ->
     return Finding("grammar", "warning", summary, _QUESTION, cause=cause, fix=_FIX)
 
 
-def grammar_error_finding(error: Exception) -> Finding:
-    if isinstance(error, BusyError | StalledError | UnreachableError):
-        return Finding("grammar", "not checked", f"the probe will be sent again: {error}")
-    summary = f"a request with a schema failed: {error if isinstance(error, BackendError) else repr(error)}"
+def grammar_error_finding(_backend: Backend, problem: str) -> Finding:
+    summary = f"a request with a schema failed: {problem}"
     cause = "The engine does not take a schema in the form that the gateway sends."
     return Finding("grammar", "warning", summary, _QUESTION, cause=cause, fix=_FIX)
 

@@ -3,22 +3,23 @@
 import asyncio
 from contextlib import aclosing
 
-from gateway.backends.base import Backend, BackendError, BusyError, StalledError, UnreachableError
+from gateway.backends.base import Backend
 from gateway.model.image_files import blank_image
 from gateway.prompt.prompter import Prompter
 from gateway.types.conversation import Conversation
 from gateway.types.generation import Generation, Sampling
-from gateway.types.image import ImagePart, Sight
+from gateway.types.image import ImagePart, ImageProfile
+from gateway.verify.live import Result, Subject
 from gateway.verify.report import Finding
 
 # The first is also run through the model. It is wide, since models that cut images into tiles then need few.
 _SMALL, _LARGE = (224, 56), (2400, 1800)
 
 
-async def check_images(backend: Backend, prompter: Prompter) -> tuple[Sight | None, Finding]:
+async def check_images(replica: Subject, prompter: Prompter) -> Result:
     assert prompter.image_id is not None
-    if not backend.takes_images:
-        return None, Finding("images", "not checked", f"a {backend.context.config.type} backend gets no images")
+    if not (backend := replica.backend).takes_images:
+        return Result([Finding("images", "not checked", f"a {backend.context.config.type} backend gets no images")])
     small, large = [await asyncio.to_thread(blank_image, size, prompter.image_id) for size in (_SMALL, _LARGE)]
     message = {"role": "user", "content": "Hi", "images": [ImagePart(0, "", "", "", image=small)]}
     prompt = prompter.from_conversation(Conversation([message]))
@@ -26,17 +27,14 @@ async def check_images(backend: Backend, prompter: Prompter) -> tuple[Sight | No
     async with aclosing(backend.generate(generation)) as deltas:
         added = max([delta.prompt_tokens or 0 async for delta in deltas], default=0) - len(prompt.ids)
     if added <= 0:
-        return None, _warning(backend, "an image adds no tokens to the prompt, so the model does not get it")
+        return Result([_warning(backend, "an image adds no tokens to the prompt, so the model does not get it")])
     frame = await backend.count_image(small) - added
-    sight = Sight(frame, added, await backend.count_image(large) - frame)
-    summary = f"an image of {_LARGE[0]} by {_LARGE[1]} pixels takes {sight.large + 1} tokens"
-    return sight, Finding("images", "passed", summary)
+    profile = ImageProfile(frame, added, await backend.count_image(large) - frame)
+    summary = f"an image of {_LARGE[0]} by {_LARGE[1]} pixels takes {profile.large + 1} tokens"
+    return Result([Finding("images", "passed", summary)], image_profile=profile)
 
 
-def images_error_finding(backend: Backend, error: Exception) -> Finding:
-    if isinstance(error, BusyError | StalledError | UnreachableError):
-        return Finding("images", "not checked", f"the probe will be sent again: {error}")
-    problem = error if isinstance(error, BackendError) else repr(error)
+def images_error_finding(backend: Backend, problem: str) -> Finding:
     return _warning(backend, f"a request with an image failed: {problem}")
 
 

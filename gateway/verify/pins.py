@@ -12,6 +12,7 @@ from gateway.model.split_patterns import PROBE
 from gateway.model.vocabulary import Vocabulary
 from gateway.prompt import probes
 from gateway.prompt.prompter import Prompter
+from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.types.errors import SetupError
 from gateway.verify.chat import chat_probe
 from gateway.verify.report import Difference, Finding
@@ -35,11 +36,11 @@ def is_unwritten(path: str) -> bool:
     return not Path(path).exists() or Path(path).stat().st_size == 0
 
 
-def check_pins(prompter: Prompter, path: str | None) -> Finding:
+def check_pins(tokenizer: ModelTokenizer, path: str | None) -> Finding:
     pins = read_pins(path) if path else []
     if not pins:
         return Finding("pins", "not checked", "the pins file is empty" if path else "there is no `pins` file")
-    vocabulary = prompter.vocabulary
+    vocabulary = tokenizer.vocabulary
     for pin in pins:
         actual = vocabulary.encode(pin.text)
         if actual == pin.ids:
@@ -63,18 +64,18 @@ def _diagnosis(vocabulary: Vocabulary, pin: Pin, actual: list[int]) -> tuple[str
     return "The pinned ids spell other text here, so this is another model's tokenizer.", fix
 
 
-def write_pins(prompter: Prompter, path: str) -> int:
+def write_pins(tokenizer: ModelTokenizer, path: str) -> int:
     """Adds the probes that the file lacks, and gives their number. What is there stays, notes included."""
     file = Path(path)
     entries = [] if is_unwritten(path) or not read_pins(path) else read_json(file, list[dict[str, Any]])
     texts = [*probes.TEXTS]
-    if prompter.files.conversion and prompter.files.conversion.split:
+    if tokenizer.files.conversion and tokenizer.files.conversion.split:
         texts.append(PROBE)
-    if prompter.template and (chat := prompter.template.attempt(chat_probe())):
+    if isinstance(tokenizer, Prompter) and tokenizer.template and (chat := tokenizer.template.attempt(chat_probe())):
         texts.append(chat)
-        texts += [f"Hi{marker}assistant\n" for marker in dict.fromkeys(prompter.markers.pattern.findall(chat))]
+        texts += [f"Hi{marker}assistant\n" for marker in dict.fromkeys(tokenizer.markers.pattern.findall(chat))]
     pinned = {entry["text"] for entry in entries}
-    added = [{"text": text, "ids": prompter.vocabulary.encode(text)} for text in texts if text not in pinned]
+    added = [{"text": text, "ids": tokenizer.vocabulary.encode(text)} for text in texts if text not in pinned]
     lines = b",\n".join(b"  " + msgspec.json.encode(entry) for entry in entries + added)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

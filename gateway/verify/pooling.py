@@ -13,6 +13,7 @@ from gateway.model.final_norm import FinalNorm, read_final_norm
 from gateway.output.vectors import validate_vectors
 from gateway.prompt.inputs import InputEncoder
 from gateway.types.pooling import Batch, ModelInput, unpack
+from gateway.verify.live import Result, Subject
 from gateway.verify.report import Finding
 
 Numbers = tuple[float, ...]
@@ -45,20 +46,21 @@ def cosine(left: Sequence[float], right: Sequence[float]) -> float:
     return math.fsum(map(mul, left, right)) / (math.hypot(*left) * math.hypot(*right) or 1)
 
 
-async def fixed_outputs(backend: Backend, encoder: InputEncoder, length: int) -> list[float]:
+async def fixed_outputs(replica: Subject, encoder: InputEncoder) -> Result:
     """For `agreement`: the vectors or scores of the probes, end to end."""
-    outputs = await ask(backend, probe_inputs(encoder, length), encoder.pooler.normalize)
-    return [number for output in outputs for number in output]
+    inputs = probe_inputs(encoder, replica.window.max_prompt_tokens)
+    scores = [number for output in await ask(replica.backend, inputs, encoder.pooler.normalize) for number in output]
+    return Result([Finding("agreement", "not checked", "no other replica has given its outputs")], scores=scores)
 
 
-async def check_outputs(backend: Backend, encoder: InputEncoder, length: int) -> list[Finding]:
-    pooler, inputs = encoder.pooler, probe_inputs(encoder, length)
+async def check_outputs(replica: Subject, encoder: InputEncoder) -> Result:
+    backend, pooler, inputs = replica.backend, encoder.pooler, probe_inputs(encoder, replica.window.max_prompt_tokens)
     outputs = await ask(backend, inputs, pooler.normalize)
     if pooler.task == "rerank":
         (right,), (wrong,) = outputs
-        return [_check_ranking(right, wrong, "score"), await _check_scores(backend, encoder, inputs, outputs)]
+        return Result([_check_ranking(right, wrong, "score"), await _check_scores(backend, encoder, inputs, outputs)])
     ranking = _check_ranking(cosine(outputs[0], outputs[1]), cosine(outputs[0], outputs[2]), "cosine")
-    return [ranking, _check_lengths(outputs, pooler.normalize), await _check_pooling(backend, inputs[-1])]
+    return Result([ranking, _check_lengths(outputs, pooler.normalize), await _check_pooling(backend, inputs[-1])])
 
 
 def _check_ranking(right: float, wrong: float, measure: str) -> Finding:

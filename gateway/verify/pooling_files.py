@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 
 from gateway.config.schema import ModelConfig
-from gateway.model.files import Pooler, token_ids
+from gateway.model.files import token_ids
 from gateway.model.hub import read_part
-from gateway.prompt.prompter import Prompter
+from gateway.prompt.inputs import InputEncoder
 from gateway.types.errors import SetupError
 from gateway.verify.report import Difference, Finding
 
@@ -14,11 +14,10 @@ _CARD_BYTES = 2**20
 _QUOTED_PREFIX = re.compile(r"""["'`*]((?:search_)?(?:query|passage|document)): """)
 
 
-def check_frame(prompter: Prompter) -> Finding:
+def check_frame(inputs: InputEncoder) -> Finding:
     """An encoder has seen CLS and SEP around every input that it was trained on."""
-    vocabulary, inputs = prompter.vocabulary, prompter.inputs
-    assert inputs is not None
-    first, last = (token_ids(vocabulary.id_of(prompter.files.special_token(f"{r}_token"))) for r in ("cls", "sep"))
+    vocabulary = inputs.vocabulary
+    first, last = (token_ids(vocabulary.id_of(inputs.files.special_token(f"{r}_token"))) for r in ("cls", "sep"))
     text = vocabulary.encode("a")
     if first and last and not (inputs.before and inputs.after):
         return Finding(
@@ -35,14 +34,14 @@ def check_frame(prompter: Prompter) -> Finding:
     return Finding("frame", "passed", f"an input is {form}, in at most {inputs.pooler.max_tokens} tokens")
 
 
-def check_prefixes(prompter: Prompter, model: ModelConfig, pooler: Pooler) -> Finding:
+def check_prefixes(inputs: InputEncoder, model: ModelConfig) -> Finding:
     """Some publishers name the prefixes in the model card alone."""
-    prefixes, default = pooler.prefixes_under(model)
+    prefixes, default = inputs.pooler.prefixes_under(model)
     if default and default not in {"query", "document", *prefixes}:
         raise SetupError(
             f"defaults.input_type: there is no prefix named `{default}` in `prefixes` or the model's files"
         )
-    if not pooler.pools_prefix and any(prefixes.values()):
+    if not inputs.pooler.pools_prefix and any(prefixes.values()):
         raise SetupError("its pooling has `include_prompt: false`, and no engine can leave a prefix out of the pooling")
     if used := [f"{name} {text!r}" for name, text in prefixes.items() if text]:
         return Finding("prefixes", "passed", f"the prefixes are: {', '.join(used)}")
@@ -50,7 +49,7 @@ def check_prefixes(prompter: Prompter, model: ModelConfig, pooler: Pooler) -> Fi
         return Finding("prefixes", "passed", "the configuration says that there are none")
     card = None
     with suppress(OSError):
-        card = read_part(model.model, prompter.files.commit, "README.md", 0, _CARD_BYTES)
+        card = read_part(model.model, inputs.files.commit, "README.md", 0, _CARD_BYTES)
     if card is None:
         return Finding("prefixes", "not checked", "the files name none, and the model card could not be read")
     if len(named := sorted(set(_QUOTED_PREFIX.findall(card.decode(errors="replace"))))) < 2:

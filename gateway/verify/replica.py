@@ -9,79 +9,90 @@ from gateway.backends.base import Backend, EngineInfo
 from gateway.config.schema import CheckName
 from gateway.model.files import token_ids
 from gateway.prompt import probes
+from gateway.prompt.inputs import InputEncoder
 from gateway.prompt.losses import same_text
-from gateway.prompt.prompter import Prompt, Prompter
+from gateway.prompt.prompter import Prompter
 from gateway.prompt.text_form import text_form
+from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.types.errors import ApiError
+from gateway.types.prompt import Prompt
 from gateway.verify.chat import chat_probe
 from gateway.verify.configs import compare_sizes
+from gateway.verify.conversion import check_guess_on_replica
+from gateway.verify.live import Result, Subject
 from gateway.verify.report import Difference, Finding
 
 _SAME_MODEL = "Serve the same model and revision on both sides, or set the model's `tokenizer` to the backend's."
 
 
-async def verify_tokenizer(backend: Backend, engine: EngineInfo, prompter: Prompter, window: int) -> list[Finding]:
-    prompts = _probe_prompts(prompter)
+async def check_tokenizer(replica: Subject, tokenizer: ModelTokenizer) -> Result:
+    found = await _compare(replica.backend, replica.engine, tokenizer, replica.window.max_prompt_tokens)
+    return Result(found + await check_guess_on_replica(replica.backend, tokenizer, replica.model))
+
+
+async def _compare(backend: Backend, engine: EngineInfo, tokenizer: ModelTokenizer, window: int) -> list[Finding]:
+    prompts = _probe_prompts(tokenizer)
     if backend.takes_text:
         # Prefill costs a forward pass and must fit the context, so it gets the short probes only.
         short = [prompt for prompt in prompts[:3] if len(prompt.ids) < window]
         return [
-            await _check_exact("tokenize", backend.tokenize, prompter, prompts),
-            await _check_exact("prefill", backend.prefill, prompter, short),
+            await _check_exact("tokenize", backend.tokenize, tokenizer, prompts),
+            await _check_exact("prefill", backend.prefill, tokenizer, short),
         ]
-    findings = await _check_vocabulary_and_splitting(backend, engine, prompter, prompts)
-    if backend.takes_pairs_as_text and prompter.inputs and prompter.inputs.has_types:
-        findings = [_as_failure(finding) if finding.status == "warning" else finding for finding in findings]
-    if engine.embedding_rows and (too_large := compare_sizes(prompter, engine.embedding_rows)):
+    findings = await _check_vocabulary_and_splitting(backend, engine, tokenizer, prompts)
+    if backend.takes_pairs_as_text and isinstance(tokenizer, InputEncoder) and tokenizer.has_types:
+        # A reranker that is sent pairs as text must split them as we do.
+        fix = "Give both sides the same tokenizer.json, or use the backend vllm."
+        findings = [replace(each, status="failed", fix=fix) if each.status == "warning" else each for each in findings]
+    if engine.embedding_rows and (too_large := compare_sizes(tokenizer, engine.embedding_rows)):
         findings.append(too_large)
     if engine.decoder_start:
-        findings.append(_check_decoder_start(prompter, engine.decoder_start))
+        findings.append(_check_decoder_start(tokenizer, engine.decoder_start))
     return findings
 
 
-def _as_failure(splitting: Finding) -> Finding:
-    """A reranker that is sent pairs as text must split them as we do, so the warning becomes a failure."""
-    return replace(splitting, status="failed", fix="Give both sides the same tokenizer.json, or use the backend vllm.")
-
-
-def _probe_prompts(prompter: Prompter) -> list[Prompt]:
-    vocabulary = prompter.vocabulary
+def _probe_prompts(tokenizer: ModelTokenizer) -> list[Prompt]:
+    vocabulary = tokenizer.vocabulary
     spread = (vocabulary.decode([id_]).strip() for id_ in range(0, vocabulary.size, 1 + vocabulary.size // 300))
     words = " ".join(word for word in spread if word.isalpha())
     texts = [" ".join(group) for group in (probes.WORDS, probes.WHITESPACE, probes.CHARACTERS)] + [words]
-    with suppress(ApiError):
-        return [*(prompter.from_conversation(chat_probe(text)) for text in texts), _marker_probe(prompter)]
-    return [prompter.from_text(text) for text in texts]
+    if isinstance(tokenizer, Prompter):
+        with suppress(ApiError):
+            return [*(tokenizer.from_conversation(chat_probe(text)) for text in texts), _marker_probe(tokenizer)]
+    return [tokenizer.from_text(text) for text in texts]
 
 
-def _marker_probe(prompter: Prompter) -> Prompt:
+def _marker_probe(tokenizer: ModelTokenizer) -> Prompt:
     """A plain chat leaves out the markers of tools and reasoning, which a base model's tokenizer lacks."""
-    source = prompter.template.source if prompter.template else ""
-    return prompter.from_text("a" + "".join(f"{marker}b" for marker in prompter.markers.ids if marker in source))
+    source = tokenizer.template_source
+    return tokenizer.from_text("a" + "".join(f"{marker}b" for marker in tokenizer.markers.ids if marker in source))
 
 
 async def _check_exact(
-    check: CheckName, ask: Callable[[str], Awaitable[list[int] | None]], prompter: Prompter, prompts: list[Prompt]
+    check: CheckName,
+    ask: Callable[[str], Awaitable[list[int] | None]],
+    tokenizer: ModelTokenizer,
+    prompts: list[Prompt],
 ) -> Finding:
     """A backend that takes text must make exactly our ids of it."""
     if not prompts:
         return Finding(check, "not checked", "the context is too short for the probes")
     for prompt in prompts:
-        form = text_form(prompter, prompt)
+        form = text_form(tokenizer, prompt)
         text = form.text if form else "".join(prompt.pieces or ())
         actual = await ask(text)
         if actual is None:
             fix = "Start TGI with --enable-prefill-logprobs."
             return Finding(check, "not checked", "the backend does not show the ids that its weights get", fix=fix)
         if actual != prompt.ids:
-            difference = Difference.between(prompter.vocabulary, prompt.ids, actual)
+            difference = Difference.between(tokenizer.vocabulary, prompt.ids, actual)
             where = "the backend" if check == "tokenize" else "the backend's model server"
-            cause, fix = _diagnosis(prompter, prompt.ids, actual)
+            cause, fix = _diagnosis(tokenizer, prompt.ids, actual)
             return Finding(check, "failed", f"{where} makes other ids of our text", text, difference, cause, fix)
     return Finding(check, "passed", f"{len(prompts)} probes give exactly our ids")
 
 
-def _diagnosis(prompter: Prompter, ours: list[int], theirs: list[int]) -> tuple[str, str]:
+def _diagnosis(tokenizer: ModelTokenizer, ours: list[int], theirs: list[int]) -> tuple[str, str]:
     if theirs[1:] == ours:
         return (
             "The backend adds a BOS that our prompt does not have, or has already.",
@@ -89,16 +100,16 @@ def _diagnosis(prompter: Prompter, ours: list[int], theirs: list[int]) -> tuple[
         )
     if ours[1:] == theirs:
         return "The backend's tokenizer does not add the BOS that ours does.", _SAME_MODEL
-    if prompter.vocabulary.unknown_id in set(theirs) - set(ours):
+    if tokenizer.vocabulary.unknown_id in set(theirs) - set(ours):
         return "The backend makes an unknown token, as old slow tokenizers do after a marker.", _SAME_MODEL
-    if _spell_the_same(prompter, ours, theirs):
-        if lacking := [id_ for id_ in prompter.encoder.control_ids(ours) if id_ not in theirs]:
-            piece = prompter.vocabulary.piece(lacking[0])
+    if _spell_the_same(tokenizer, ours, theirs):
+        if lacking := [id_ for id_ in tokenizer.encoder.control_ids(ours) if id_ not in theirs]:
+            piece = tokenizer.vocabulary.piece(lacking[0])
             return (
                 f"The backend has no token {piece}, and spells it out: is it the base model's tokenizer?",
                 _SAME_MODEL,
             )
-        suspect = "its merges or pre-tokenizer" if prompter.vocabulary.is_byte_level else "`legacy`"
+        suspect = "its merges or pre-tokenizer" if tokenizer.vocabulary.is_byte_level else "`legacy`"
         return (
             f"The vocabulary is the same, but the backend splits differently: {suspect}, or its transformers version.",
             "Give both sides the same tokenizer.json, or use a backend that takes ids.",
@@ -106,20 +117,20 @@ def _diagnosis(prompter: Prompter, ours: list[int], theirs: list[int]) -> tuple[
     return "The backend has another model's tokenizer.", _SAME_MODEL
 
 
-def _spell_the_same(prompter: Prompter, ours: list[int], theirs: list[int]) -> bool:
+def _spell_the_same(tokenizer: ModelTokenizer, ours: list[int], theirs: list[int]) -> bool:
     """Ignores spaces and unknown tokens, which come from splitting and not from the vocabulary."""
-    vocabulary = prompter.vocabulary
+    vocabulary = tokenizer.vocabulary
     skipped = {vocabulary.unknown_id, *vocabulary.special_prefix, *vocabulary.special_suffix}
     left, right = ("".join(vocabulary.decode(i for i in ids if i not in skipped).split()) for ids in (ours, theirs))
     return same_text(left, right)
 
 
 async def _check_vocabulary_and_splitting(
-    backend: Backend, engine: EngineInfo, prompter: Prompter, prompts: list[Prompt]
+    backend: Backend, engine: EngineInfo, tokenizer: ModelTokenizer, prompts: list[Prompt]
 ) -> list[Finding]:
     """A backend that takes ids must mean the same by them. How it would split text is never used."""
-    vocabulary = prompter.vocabulary
-    if engine.pieces and (renamed := _first_renamed_piece(prompter, engine.pieces)):
+    vocabulary = tokenizer.vocabulary
+    if engine.pieces and (renamed := _first_renamed_piece(tokenizer, engine.pieces)):
         return [renamed]
     splitting = Finding("splitting", "passed", f"{len(prompts)} probes give exactly our ids")
     for prompt in prompts:
@@ -130,8 +141,8 @@ async def _check_vocabulary_and_splitting(
         elif theirs != ours:
             difference = Difference.between(vocabulary, ours, theirs)
             # BERT's tokenizers drop accents and unknown letters, and llama.cpp's copy drops others.
-            is_comparable = text.isascii() or not prompter.inputs
-            if is_comparable and not engine.pieces and not _spell_the_same(prompter, ours, theirs):
+            is_comparable = text.isascii() or isinstance(tokenizer, Prompter)
+            if is_comparable and not engine.pieces and not _spell_the_same(tokenizer, ours, theirs):
                 summary, cause = "the backend's ids mean other text", "It has another model's tokenizer."
                 return [Finding("vocabulary", "failed", summary, text, difference, cause, _SAME_MODEL)]
             if splitting.status == "passed":
@@ -148,8 +159,8 @@ async def _check_vocabulary_and_splitting(
     return [Finding("vocabulary", "passed", how), splitting]
 
 
-def _first_renamed_piece(prompter: Prompter, pieces: dict[int, str]) -> Finding | None:
-    vocabulary = prompter.vocabulary
+def _first_renamed_piece(tokenizer: ModelTokenizer, pieces: dict[int, str]) -> Finding | None:
+    vocabulary = tokenizer.vocabulary
     for id_, theirs in pieces.items():
         if id_ < vocabulary.size and (ours := vocabulary.piece(id_)) != theirs and ours != f"<id {id_}>":
             summary = f"id {id_} is {ours!r} for us and {theirs!r} for the engine"
@@ -159,20 +170,16 @@ def _first_renamed_piece(prompter: Prompter, pieces: dict[int, str]) -> Finding 
     return None
 
 
-def _check_decoder_start(prompter: Prompter, actual: str) -> Finding:
-    files, vocabulary = prompter.files, prompter.vocabulary
+def _check_decoder_start(tokenizer: ModelTokenizer, actual: str) -> Finding:
+    files, vocabulary = tokenizer.files, tokenizer.vocabulary
     declared = token_ids((files.config | files.generation_config).get("decoder_start_token_id"))
     actual_ids = token_ids(vocabulary.id_of(actual))
     if not declared and actual_ids:
         return Finding("decoder_start", "not checked", "the model's files name no decoder_start_token_id")
     if declared and actual_ids == declared:
         return Finding("decoder_start", "passed", f"decoding starts from {actual}")
-    return Finding(
-        "decoder_start",
-        "failed",
-        f"the converted model starts decoding from {actual}",
-        actual,
-        Difference.between(vocabulary, declared, actual_ids),
-        "The converter took the padding token from a tokenizer to which another had been added.",
-        "Correct decoder_start_token in the converted model's config.json.",
-    )
+    summary = f"the converted model starts decoding from {actual}"
+    difference = Difference.between(vocabulary, declared, actual_ids)
+    cause = "The converter took the padding token from a tokenizer to which another had been added."
+    fix = "Correct decoder_start_token in the converted model's config.json."
+    return Finding("decoder_start", "failed", summary, actual, difference, cause, fix)

@@ -3,7 +3,7 @@
 import msgspec
 
 from gateway.config.reply_format import Block, written
-from gateway.formats.find import ModelFormat
+from gateway.formats.find import TemplateAnalysis
 from gateway.formats.probe import ANSWER, KEY, NAME, QUESTION, THOUGHT, VALUE, reply, tools_for
 from gateway.formats.writer import write_calls
 from gateway.prompt.prompter import Prompter
@@ -39,7 +39,7 @@ def check_replies(prompter: Prompter) -> Finding:
     return Finding("replies", "passed", summary)
 
 
-def reply_samples(found: ModelFormat) -> dict[str, str | None]:
+def reply_samples(found: TemplateAnalysis) -> dict[str, str | None]:
     """Each part of a reply as the model writes it, or None if it writes no such part."""
     description = found.description
     return {

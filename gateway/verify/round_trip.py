@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gateway.config.schema import CheckName
-from gateway.formats.form import ReplyForm
+from gateway.formats.parse_options import ParseOptions
 from gateway.output.processor import OutputProcessor
 from gateway.prompt import probes
 from gateway.prompt.budget import Budget
@@ -42,15 +42,10 @@ def _first_loss(prompter: Prompter, check: CheckName, texts: Sequence[str], caus
     for text in texts:
         ids = vocabulary.encode(text)
         if not same_text(decoded := vocabulary.text_of(ids), text):
-            return Finding(
-                check,
-                "failed",
-                f"the text comes back as {decoded!r}",
-                text,
-                Difference.between(vocabulary, _intact_start(prompter, text, ids), ids),
-                cause,
-                f"Use the model's own tokenizer. If the loss is its design, as T5's is, add `{check}` to `accept`.",
-            )
+            summary = f"the text comes back as {decoded!r}"
+            difference = Difference.between(vocabulary, _intact_start(prompter, text, ids), ids)
+            fix = f"Use the model's own tokenizer. If the loss is its design, as T5's is, add `{check}` to `accept`."
+            return Finding(check, "failed", summary, text, difference, cause, fix)
     return None
 
 
@@ -65,7 +60,7 @@ def check_decoding(prompter: Prompter) -> Finding:
     vocabulary = prompter.vocabulary
     for text in probes.TEXTS:
         ids = [id_ for id_ in vocabulary.encode(text) if id_ not in prompter.stop_ids]
-        writer = OutputProcessor(0, prompter, ReplyForm(), None)
+        writer = OutputProcessor(0, prompter, ParseOptions(), None)
         for id_ in ids:
             writer.feed(Delta([id_]), Budget(len(ids), "request_limit"))
         streamed = "".join(part.text for part in writer.take().parts if isinstance(part, Text))

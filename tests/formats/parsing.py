@@ -3,7 +3,7 @@
 from functools import cache
 from itertools import pairwise
 
-from gateway.formats.form import ReplyForm
+from gateway.formats.parse_options import ParseOptions
 from gateway.formats.parser import ReplyParser
 from gateway.formats.probe import tools_for
 from gateway.types.update import CallArguments, CallStart, Reasoning, Text
@@ -30,4 +30,4 @@ def parse(form, text, cuts=(), was_cut=False):
 
 def form_for(found, calls):
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools_for(calls)}
-    return ReplyForm(syntax=found.syntax, may_reason=True, tools=schemas)
+    return ParseOptions(syntax=found.syntax, may_reason=True, tools=schemas)

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gateway.formats.form import ReplyForm
 from gateway.formats.known import NAMED, THINK
+from gateway.formats.parse_options import ParseOptions
 from gateway.formats.syntax import Syntax
 from gateway.output.processor import OutputProcessor
 from gateway.output.stops import StopMatcher
@@ -38,7 +38,7 @@ def syntax_of(tool_format):
 
 def reply_form(tool_format=None, tools=TOOLS, **form):
     is_plain = not (tool_format or form.get("may_reason") or form.get("in_reasoning"))
-    return ReplyForm(syntax=None if is_plain else syntax_of(tool_format), tools=tools if tool_format else {}, **form)
+    return ParseOptions(syntax=None if is_plain else syntax_of(tool_format), tools=tools if tool_format else {}, **form)
 
 
 forms = st.builds(
@@ -182,7 +182,7 @@ def test_stop_strings_apply_to_the_answer_alone(prompter):
 
 
 def test_an_engine_is_held_to_the_budget_and_its_own_limit_is_named(prompter):
-    over, short = (OutputProcessor(0, prompter, ReplyForm(), None) for _ in range(2))
+    over, short = (OutputProcessor(0, prompter, ParseOptions(), None) for _ in range(2))
     over.feed(Delta([500] * 9, finish="stop"), Budget(4, "request_limit"))
     short.feed(Delta([500] * 3, finish="length"), Budget(4, "request_limit"))
     assert (over.take().ids, over.finish.truncation.cause) == ([500] * 4, "request_limit")

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from gateway.prompt.prompter import Prompt, Prompter
+from gateway.prompt.load import load_tokenizer
+from gateway.types.prompt import Prompt
 from tests.pipeline.scripts import HERMES, JSON, NOTE, PLUMS, THOUGHT, TICK, behave
 from tests.support.folders import model_config, model_folder
 from tests.support.process import user
@@ -72,6 +73,6 @@ def test_responses_and_messages_give_reasoning_and_then_the_forced_call(gateway,
 
 
 def test_sentencepiece_adds_no_space_to_what_the_gateway_writes(tmp_path):
-    prompter = Prompter(model_config(model_folder(tmp_path, "llama2", MODEL)), serving=False)
+    prompter = load_tokenizer(model_config(model_folder(tmp_path, "llama2", MODEL)), serving=False)
     for text in ("", "a", " {", "  b", "\n"):
         assert prompter.vocabulary.decode(prompter.continued(Prompt([]), [], str, text).ids) == text

@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 
 from gateway.config.schema import ModelConfig
 from gateway.model.hub import commit_of, locate
-from gateway.prompt.prompter import Prompter
+from gateway.prompt.load import load_tokenizer
 from tests.support import needs
 from tests.support.small_tokenizers import TEMPLATE_FOLDER, tokenizer_files
 
@@ -137,4 +137,4 @@ def model_config(source, **settings):
 
 
 def load_prompter(source, *, serving=False, **settings):
-    return Prompter(model_config(source, **settings), serving=serving)
+    return load_tokenizer(model_config(source, **settings), serving=serving)

@@ -19,7 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.needs import SMOLLM2
 
-_HELD = re.compile(r"^(gateway_(?:in_flight_requests|queued_requests)\b.*) (\S+)$", re.MULTILINE)
+_HELD = re.compile(
+    r"^(gateway_(?:in_flight_requests|queued_requests|open_requests|reserved_tokens)\b.*) (\S+)$", re.MULTILINE
+)
 
 
 def wait_until(condition, seconds=30, what=None):

@@ -1,5 +1,6 @@
 """What is read from the files of a model that embeds or reranks, and the checks of them and of its replicas."""
 
+import random
 import sys
 
 import numpy as np
@@ -60,7 +61,7 @@ def test_a_publishers_files_give_the_task_and_pass(source, expected):
 @example("a\x7fb")
 def test_the_fast_encoder_gives_the_tokenizers_own_ids(minilm, text):
     assert minilm.encoder.is_fast or sys.platform != "linux"
-    assert minilm.inputs.encode(text).ids == minilm.vocabulary.encode(text)
+    assert minilm.encode(text).ids == minilm.vocabulary.encode(text)
 
 
 def test_prefixes_that_only_the_model_card_names_are_asked_for():
@@ -79,7 +80,7 @@ def test_prefixes_and_lower_case_come_from_the_files_too(tmp_path):
     prompter = load_prompter(folder)
     prefixes, default = prompter.files.pooler.prefixes_under(model_config(folder))
     assert (prefixes["document"], default) == ("P: ", "query")
-    assert prompter.inputs.encode("Hi", prefixes["query"]).ids == prompter.vocabulary.encode("q [SEP] hi")
+    assert prompter.encode("Hi", prefixes["query"]).ids == prompter.vocabulary.encode("q [SEP] hi")
 
 
 def test_a_tokenizer_that_adds_no_cls_and_sep_fails(tmp_path):
@@ -191,3 +192,34 @@ def test_a_replica_with_other_weights_disagrees_with_the_rest(tmp_path, source, 
         verdicts = verify_replicas(config, load_prompter(tmp_path))
     assert [verdict.state for verdict in verdicts] == ["quarantined", "ready", "ready"]
     assert verdicts[0].problem.startswith("agreement: ") and words in verdicts[0].problem
+
+
+@pytest.mark.full
+def test_tokie_gives_the_ids_of_tokenizers_on_mixed_texts(minilm):
+    draw, words = random.Random(1), sorted(word.removeprefix("##") for word in minilm.vocabulary.reference.get_vocab())
+    blocks = [
+        0,
+        0x80,
+        0x100,
+        0x300,
+        0x400,
+        0x600,
+        0x900,
+        0xE00,
+        0x1100,
+        0x2000,
+        0x3040,
+        0x4E00,
+        0xAC00,
+        0xFF00,
+        0x1F600,
+    ]
+    parts = [
+        *[lambda: draw.choice([str.lower, str.upper, str.title])(draw.choice(words))] * 4,
+        *[lambda: draw.choice([" ", " ", "\n", "\t", "  ", "\r\n", "\u00a0"])] * 2,
+        lambda: draw.choice(["[cls]", "##", "3.5%", "it's", "a" * draw.randint(95, 105), "é" * draw.randint(45, 105)]),
+        lambda: "".join(chr(draw.choice(blocks) + draw.randrange(128)) for _ in range(draw.randint(1, 3))),
+    ]
+    texts = ["".join(draw.choice(parts)() for _ in range(draw.randint(1, 14))) for _ in range(200_000)]
+    assert minilm.encoder.is_fast
+    assert [text for text in texts if minilm.encoder.encode_text(text) != minilm.vocabulary.encode(text)] == []

@@ -1,17 +1,17 @@
 """/openapi.json, from the route table. Litestar's own generator leaves raw ASGI routes out."""
 
 from importlib.metadata import version
+from typing import Any
 
 import msgspec
-from litestar import get
+from litestar import Request, get
 from litestar.routes import ASGIRoute, HTTPRoute
 
 from gateway.api.http.parsing import Json
-from gateway.api.http.traffic import AnyRequest
 
 
 @get("/openapi.json", summary="This description")
-async def openapi_route(request: AnyRequest) -> Json:
+async def openapi_route(request: Request[Any, Any, Any]) -> Json:
     paths: dict[str, Json] = {route.path_format: {} for route in request.app.routes}
     schemas: Json = {}
     for route in request.app.routes:

@@ -5,57 +5,60 @@ from litestar.handlers import HTTPRouteHandler
 from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from gateway.access.caller import Caller
+from gateway.api.http.exchange import Exchange
+from gateway.api.http.frontend import Frontend
 from gateway.api.http.parsing import Json
-from gateway.api.http.traffic import AnyRequest, Traffic
 from gateway.config.schema import AliasConfig, Defaults
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.served import ServedModel
-from gateway.routing.replica import Replica
+from gateway.fleet.served import ChatModel, ServedModel
+from gateway.replicas.replica import Replica
 from gateway.telemetry.metrics import Metrics
 from gateway.types.errors import ApiError
 from gateway.verify.replies import reply_samples
 
 
-def status_routes(fleet: Fleet, traffic: Traffic, metrics: Metrics) -> list[HTTPRouteHandler]:
+def health_routes(fleet: Fleet, frontend: Frontend, metrics: Metrics) -> list[HTTPRouteHandler]:
     @get("/healthz", summary="200 while the process runs")
     async def healthz() -> Json:
         return {"status": "ok"}
 
     @get(["/readyz", "/health"], summary="200 while some model can be served")
     async def readyz() -> Response[Json]:
-        status = "draining" if traffic.is_draining else "ready" if fleet.is_ready else "no verified replica"
+        status = "draining" if frontend.is_draining else "ready" if fleet.is_ready else "no verified replica"
         return Response({"status": status}, status_code=200 if status == "ready" else 503)
 
     @get("/metrics", summary="Prometheus metrics", sync_to_thread=True)
     def metrics_page() -> Response[bytes]:
         return Response(metrics.render(), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    @get("/admin/status", summary="Each replica's state, load and checks")
-    async def admin_status(request: AnyRequest) -> Json:
-        if (key := traffic.key_of(request)) and not key.admin:
-            raise ApiError(403, "admin_key_required", "This route needs a key with `admin: true`.")
-        return {
-            "starting": fleet.names.is_starting,
-            "draining": traffic.is_draining,
-            "models": [_model_status(each) for each in fleet.models.values()],
-            "aliases": [_alias_status(each) for each in fleet.names.aliases.values()],
-        }
+    return [healthz, readyz, metrics_page]
 
-    return [healthz, readyz, metrics_page, admin_status]
+
+async def admin_status(fleet: Fleet, frontend: Frontend, _: Exchange, caller: Caller) -> Json:
+    if caller.key and not caller.key.admin:
+        raise ApiError(403, "admin_key_required", "This route needs a key with `admin: true`.")
+    return {
+        "starting": fleet.names.is_starting,
+        "draining": frontend.is_draining,
+        "models": [_model_status(each) for each in fleet.models.values()],
+        "aliases": [_alias_status(each) for each in fleet.names.aliases.values()],
+    }
 
 
 def _model_status(model: ServedModel) -> Json:
+    analysis = model.prompter.format if isinstance(model, ChatModel) else None
     return {
         "name": model.config.name,
         "model": model.config.model,
-        "task": model.prompter.files.task,
-        "replies": model.prompter.format and reply_samples(model.prompter.format),
+        "task": model.tokenizer.files.task,
+        "replies": analysis and reply_samples(analysis),
         "defaults": _given(model.config.defaults),
         "adapters": [adapter.name for adapter in model.config.adapters],
         "require_agreement": model.config.require_agreement,
-        "queued": model.pool.waiting,
+        "queued": model.scheduler.waiting,
         "findings": model.findings,
-        "replicas": [_replica_status(replica) for replica in model.pool.replicas],
+        "replicas": [_replica_status(replica) for replica in model.scheduler.replicas],
     }
 
 
@@ -69,10 +72,9 @@ def _given(defaults: Defaults | None) -> Json:
 
 def _replica_status(replica: Replica) -> Json:
     about = {name: getattr(replica.config, name) for name in ("type", "url", "tier", "quantization")}
-    about |= {
-        name: getattr(replica, name) for name in ("state", "health", "problem", "suspect", "in_flight", "capacity")
-    }
+    about |= {name: getattr(replica, name) for name in ("state", "suspect", "in_flight", "capacity")}
+    about |= {name: getattr(replica.status, name) for name in ("health", "problem", "findings")}
     about["outside_load"] = round(replica.outside_load, 1)
-    about |= {"adapters": sorted(replica.adapters), "divergence": replica.divergence}
+    about |= {"adapters": sorted(replica.status.adapters), "divergence": replica.divergence}
     length = replica.window.context_length if replica.window else None
-    return {"name": replica.name, **about, "findings": replica.findings, "context_length": length}
+    return {"name": replica.name, **about, "context_length": length}

@@ -4,19 +4,20 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
+from gateway.access.caller import Caller
 from gateway.api.anthropic.blocks import Content, Turn, read_turns
 from gateway.api.anthropic.reply import MessageReply
-from gateway.api.counting import prompt_for
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Json, require_shallow, without_nulls
 from gateway.api.protocol import GenerationBody, Reply
 from gateway.api.shapes import MAX_MESSAGES, MAX_TOOLS, StopStrings, ToolName, conversation_of
-from gateway.config.schema import KeyConfig
-from gateway.pipeline.run import Pipeline
+from gateway.fleet.fleet import Fleet
+from gateway.pipeline.counting import prompt_for
 from gateway.types.conversation import Tool
 from gateway.types.errors import invalid
 from gateway.types.generation import Sampling
 from gateway.types.job import Job, ToolChoice
+from gateway.types.notice import Notice, Notices
 from gateway.types.settings import ReasoningEffort, SamplingSettings, Share, Temperature, TokenLimit, TopK
 
 
@@ -108,9 +109,9 @@ class CountRequest(GenerationBody, kw_only=True):
             schema_parameter="output_config.format",
         )
 
-    def _notices(self) -> tuple[str, ...]:
+    def _notices(self) -> Notices:
         blocks = (block for turn in self.messages if isinstance(turn.content, list) for block in turn.content)
-        applies = {
+        applies: dict[Notice, bool] = {
             "tool_dropped": any(tool.is_built_in for tool in self.tools or ()),
             "content_dropped": any(block.type == "redacted_thinking" for block in blocks),
             "parameter_ignored": bool(self.context_management),
@@ -150,7 +151,6 @@ class MessagesRequest(CountRequest, kw_only=True):
         return MessageReply(request_id, self.model, self.stop_sequences or [])
 
 
-async def count_tokens(pipeline: Pipeline, exchange: Exchange, body: bytes, key: KeyConfig | None) -> None:
-    job = await pipeline.executor.run(exchange.record, lambda: exchange.parse(CountRequest, body).to_job(len(body)))
-    _, prompt = await prompt_for(job, pipeline, exchange, key)
-    await exchange.reply({"input_tokens": prompt.length})
+async def count_tokens(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
+    _, prompt = await prompt_for(fleet, await exchange.parse(caller, CountRequest, CountRequest.to_job), caller)
+    return {"input_tokens": prompt.length}

@@ -5,12 +5,12 @@ import re
 import string
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from functools import lru_cache
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
+from gateway.access.caller import Caller
 from gateway.api.http.parsing import Body
-from gateway.api.http.wire import ErrorFormat, openai_error, to_json
+from gateway.api.http.wire import ErrorFormat, to_json
 from gateway.config.schema import ServerConfig
 from gateway.telemetry.metrics import NONE
 from gateway.telemetry.record import RequestRecord
@@ -21,6 +21,7 @@ _TRACEPARENT = re.compile(rb"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _SAFE_IN_HEADERS = string.punctuation.replace("%", "")
 _REQUEST_ID = re.compile(rb"[\w.:/+=-]{1,128}")
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
 
@@ -31,7 +32,10 @@ class Exchange:
         receive: Callable[[], Awaitable[Any]],
         send: Callable[[Any], Awaitable[None]],
         config: ServerConfig,
+        error_format: ErrorFormat,
     ) -> None:
+        self.scope = scope
+        self.body = b""
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         request_id = self._well_formed(b"x-request-id", _REQUEST_ID) or ""
         traceparent = self._well_formed(b"traceparent", _TRACEPARENT)
@@ -39,7 +43,7 @@ class Exchange:
         self.has_begun = False
         self.waiting_since: float | None = None  # for the client, to send or to read
         self.interruption: ApiError | None = None
-        self.error_format: ErrorFormat = openai_error
+        self.error_format = error_format
         self._config = config
         self._error_event: Callable[[ApiError], bytes] | None = None
         self._sent_headers: dict[str, str] = {}
@@ -66,8 +70,9 @@ class Exchange:
             self._keeping_alive.cancel()
             self._keeping_alive = None  # its traceback holds this exchange, and a cycle would wait for the collector
 
-    async def read_body(self, limit: int, admit: Callable[[], Awaitable[None]]) -> bytes:
-        """Awaits `admit` as soon as the body is known to be large. Afterwards, a client that leaves interrupts."""
+    async def read_body(self, caller: Caller) -> None:
+        """A large one is charged before it is read. Afterwards, a client that leaves interrupts."""
+        limit = self._config.max_body_bytes
         if (encoding := self.headers.get(b"content-encoding", b"")).lower() not in (b"", b"identity"):
             problem = f"The body has the Content-Encoding `{encoding[:40].decode('latin-1')}`. Send it uncompressed."
             raise ApiError(415, "unsupported_content_encoding", problem, headers={"accept-encoding": "identity"})
@@ -77,7 +82,7 @@ class Exchange:
             if max(size, declared) > limit:
                 raise ApiError(413, "request_too_large", f"The body is larger than the limit of {limit} bytes.")
             if max(size, declared) > SMALL_BODY_BYTES:
-                await admit()
+                await caller.charge_request()
             if not more:
                 break
             self.waiting_since = time.monotonic()
@@ -88,13 +93,26 @@ class Exchange:
             size, more = size + len(chunks[-1]), message["more_body"]
         self.waiting_since = None
         self._watch(lambda: self.interrupt(_client_left()))
-        return b"".join(chunks)
+        self.body = b"".join(chunks)
 
-    def parse(self, shape: type[B], body: bytes) -> B:
-        ignores = shape.ignores_unknown or self._config.unknown_parameters == "ignore"
-        return shape.parse(body, self.record.notices if ignores else None)
+    async def parse(self, caller: Caller, shape: type[B], translate: Callable[[B, int], T]) -> T:
+        """What `translate` makes of the request and its size."""
+        body, ignores = self.body, shape.ignores_unknown or self._config.unknown_parameters == "ignore"
 
-    async def reply(self, body: object, status: int = 200) -> None:
+        def parse() -> T:
+            return translate(shape.parse(body, self.record.notify if ignores else None), len(body))
+
+        return await caller.run(parse, inline=len(body) <= SMALL_BODY_BYTES)
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self.scope["query_string"].decode("latin-1"), keep_blank_values=True))
+
+    async def end(self, ending: object) -> None:
+        """With a stream's last events, or else with the whole body."""
+        await (self.stream(ending, more=False) if isinstance(ending, bytes) else self._reply(ending))
+
+    async def _reply(self, body: object, status: int = 200) -> None:
         content = to_json(body)
         await self._begin(status, {"content-type": "application/json", "content-length": str(len(content))})
         await self._send({"type": "http.response.body", "body": content})
@@ -131,7 +149,7 @@ class Exchange:
         if not self.has_begun:
             self.record.headers |= error.headers
             status, body = self.error_format(error)
-            await self.reply(body, status)
+            await self._reply(body, status)
         elif self._error_event and self.waiting_since is None:  # a client that does not read gets no last word
             await self.stream(self._error_event(error), more=False)
 
@@ -144,7 +162,7 @@ class Exchange:
         record = self.record
         headers = record.headers | {"x-request-id": record.id}
         if record.served_name != NONE:
-            headers["x-gateway-model"] = _as_header(record.served_name)
+            headers["x-gateway-model"] = quote(record.served_name, safe=_SAFE_IN_HEADERS)
         if record.backend != NONE:
             headers["x-gateway-backend"] = record.backend
         if record.notices:
@@ -155,11 +173,6 @@ class Exchange:
         """A comment for each header whose value has changed since the stream began."""
         changed = sorted(self._own_headers().items() - self._sent_headers.items())
         return b"".join(f": {name}: {value}\n\n".encode() for name, value in changed)
-
-
-@lru_cache(1024)
-def _as_header(name: str) -> str:
-    return quote(name, safe=_SAFE_IN_HEADERS)
 
 
 def _client_left() -> ApiError:

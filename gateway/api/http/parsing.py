@@ -3,7 +3,7 @@
 import codecs
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.types.errors import ApiError, invalid, unsupported
+from gateway.types.notice import Notice
 
 MAX_NESTING = 64
 # The parser holds the GIL, and `[],` takes 20 times its size in memory.
@@ -35,7 +36,7 @@ def decode(data: bytes | str) -> Any:
     except RecursionError:
         raise _too_deep(None) from None
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-        hint = r" (or it has half of a character, such as \ud83d)" * ("truncated" in str(error))
+        hint = r" (or it has half of a character, such as \ud83d)" if "truncated" in str(error) else ""
         raise invalid(None, f"The body is not valid JSON. {error}{hint}", "invalid_json") from None
 
 
@@ -68,8 +69,8 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     refused: ClassVar[dict[str, tuple[object, str]]] = {}
 
     @classmethod
-    def parse(cls, body: bytes, notices: set[str] | None = None) -> Self:
-        """An unknown parameter is refused. With `notices`, it is left out and noted there."""
+    def parse(cls, body: bytes, notify: Callable[[Notice], None] | None = None) -> Self:
+        """An unknown parameter is refused. With `notify`, it is left out, and that is told."""
         document = decode(body.removeprefix(codecs.BOM_UTF8))
         if not isinstance(document, dict):
             raise invalid(None, "The body must be a JSON object.", "invalid_type")
@@ -77,8 +78,8 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
             if document.pop(name, None) not in (None, [], harmless):
                 raise unsupported(name, reason)
         fields = {name: value for name, value in document.items() if value is not None and name not in cls.ignored}
-        if notices is not None and fields.keys() - (known := cls.__struct_encode_fields__):
-            notices.add("parameter_ignored")
+        if notify and fields.keys() - (known := cls.__struct_encode_fields__):
+            notify("parameter_ignored")
             fields = {name: fields[name] for name in known if name in fields}
         return convert(fields, cls)
 

@@ -2,37 +2,28 @@
 
 import time
 
-from litestar import get
-from litestar.handlers import HTTPRouteHandler
-
+from gateway.access.caller import Caller
+from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Json
-from gateway.api.http.traffic import AnyRequest, Traffic
 from gateway.fleet.fleet import Fleet
 
+_STARTED = int(time.time())
 
-def model_routes(fleet: Fleet, traffic: Traffic) -> list[HTTPRouteHandler]:
-    started = int(time.time())
 
-    def card(name: str) -> Json:
-        models = [fleet.model_of(side) for side in fleet.names.sides(name)]
-        lengths = (model.context_length for model in models)
-        about = {"id": name, "object": "model", "created": started, "owned_by": "verbatim-gateway"}
-        return about | {
-            "max_model_len": min(filter(None, lengths), default=None),
-            "task": models[0].prompter.files.task,
-        }
+async def list_models(fleet: Fleet, _: Exchange, caller: Caller) -> Json:
+    if fleet.names.is_starting:  # an empty list would say that the key may use no model
+        raise fleet.names.not_found("", caller.key)
+    return {"object": "list", "data": [_card(fleet, name) for name in fleet.names.allowed(caller.key)]}
 
-    @get("/v1/models", summary="The models and aliases that the key may use")
-    async def models(request: AnyRequest) -> Json:
-        key = traffic.key_of(request)
-        if fleet.names.is_starting:  # an empty list would say that the key may use no model
-            raise fleet.names.not_found("", key)
-        return {"object": "list", "data": [card(name) for name in fleet.names.allowed(key)]}
 
-    @get("/v1/models/{name:path}", summary="One model")
-    async def model(request: AnyRequest) -> Json:
-        name = request.path_params["name"].removeprefix("/")
-        fleet.names.resolve(name, traffic.key_of(request))
-        return card(name)
+async def get_model(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
+    name = exchange.scope["path_params"]["name"].removeprefix("/")
+    fleet.names.resolve(name, caller.key)
+    return _card(fleet, name)
 
-    return [models, model]
+
+def _card(fleet: Fleet, name: str) -> Json:
+    models = [fleet.model_of(target) for target in fleet.names.targets(name)]
+    length = min(filter(None, (model.context_length for model in models)), default=None)
+    about = {"id": name, "object": "model", "created": _STARTED, "owned_by": "verbatim-gateway"}
+    return about | {"max_model_len": length, "task": models[0].tokenizer.files.task}

@@ -94,7 +94,7 @@ class ResponseStorage:
             entries[response["id"]] = StoredResponse(response, input_.earlier + input_.own, is_continuation)
             return {name: msgspec.json.encode(entry) for name, entry in entries.items()}
 
-        entries = await self._executor.run(record, encode, inline=input_.size <= SMALL_BODY_BYTES)
+        entries = encode() if input_.size <= SMALL_BODY_BYTES else await self._executor.run(record, encode)
         if sum(map(len, entries.values())) <= self._max_bytes:
             with suppress(StoreUnavailableError):
                 if await self._store.put(_owner(record), entries):
@@ -135,7 +135,7 @@ class ResponseStorage:
             return None, 0
         decode = partial(msgspec.json.decode, value, type=form)
         try:
-            return await self._executor.run(record, decode, inline=len(value) <= SMALL_BODY_BYTES), len(value)
+            return decode() if len(value) <= SMALL_BODY_BYTES else await self._executor.run(record, decode), len(value)
         except msgspec.MsgspecError:
             raise _unavailable(
                 f"{id_} is in a form that this release cannot read. A later one may have stored it."

@@ -12,6 +12,7 @@ from gateway.api.shapes import MAX_TOOLS, ToolName
 from gateway.types.conversation import Tool
 from gateway.types.errors import invalid, unsupported
 from gateway.types.job import ToolChoice
+from gateway.types.notice import Notices
 
 CUSTOM_ARGUMENT = "input"
 # Prefixes of the types of OpenAI's built-in tools, which only OpenAI can run or only its models can call.
@@ -69,7 +70,7 @@ def custom_input(arguments: str) -> str:
 class Toolset:
     def __init__(self, tools: list[Json]) -> None:
         self.served: list[Json] = []  # as the client wrote them
-        self.notices: set[str] = set()
+        self.notices: Notices = ()
         self._functions: dict[str, Json] = {}  # by their place in the request
         self._names: dict[str, ClientTool] = {}  # by the name that the model sees
         for index, tool in enumerate(tools):
@@ -92,7 +93,7 @@ class Toolset:
     def _add(self, tool: Json, place: str) -> None:
         require_shallow(tool, place)
         if _is_built_in(tool):
-            self.notices.add("tool_dropped")
+            self.notices += ("tool_dropped",)
         elif tool.get("type") == "function":
             self._functions[place] = tool
             self.served.append({"strict": False, "parameters": None} | tool)
@@ -124,7 +125,7 @@ class Toolset:
         about = "The tool's whole input, as plain text."
         if grammar and grammar.type == "grammar":
             about += f" It must follow this {grammar.syntax} grammar:\n{grammar.definition}"
-            self.notices.add("strict_not_enforced")
+            self.notices += ("strict_not_enforced",)
         properties = {CUSTOM_ARGUMENT: {"type": "string", "description": about}}
         return {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT]}
 

@@ -14,6 +14,7 @@ from gateway.api.shapes import MAX_MESSAGES, Alternatives, conversation_of
 from gateway.types.conversation import Message
 from gateway.types.errors import invalid
 from gateway.types.job import Job
+from gateway.types.notice import Notices
 from gateway.types.settings import ReasoningEffort, ReasoningLimit, TokenLimit
 
 
@@ -67,13 +68,12 @@ class ResponseRequest(Parameters, kw_only=True):
     def refers_to_stored(self) -> bool:
         return self.previous_response_id is not None or any(map(is_reference, self.items))
 
-    def job_for(self, input_: ResolvedInput, toolset: Toolset, notices: set[str]) -> Job:
+    def job_for(self, input_: ResolvedInput, toolset: Toolset) -> Job:
         for name in ("input", "metadata", "text", "tool_choice"):  # they are repeated or stored as they are
             require_shallow(getattr(self, name), name)
         text = convert(self.text or {}, _Text, "text")
-        if text.verbosity not in (None, "medium"):
-            notices.add("parameter_ignored")  # Codex sends it for a model whose name it knows
-        notices.update(toolset.notices)
+        # Codex sends it for a model whose name it knows.
+        ignored: Notices = () if text.verbosity in (None, "medium") else ("parameter_ignored",)
         format_ = text.format or _Format()
         tools, tool_choice = toolset.choose(self.tool_choice, self.parallel_tool_calls)
         logprobs = self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
@@ -96,6 +96,7 @@ class ResponseRequest(Parameters, kw_only=True):
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
             max_reasoning_tokens=self.max_reasoning_tokens,
             trim_history=self.trim_history or self.truncation == "auto",
+            notices=ignored + toolset.notices,
             prompt_parameter="input",
             schema_parameter="text.format",
         )

@@ -2,19 +2,14 @@
 
 from functools import partial
 
-from litestar import get
-from litestar.handlers import HTTPRouteHandler
-
-from gateway.api.counting import admit, prompt_for
+from gateway.access.caller import Caller
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Body, Json
-from gateway.api.http.traffic import AnyRequest, Traffic
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.messages import ChatMessages
-from gateway.config.schema import KeyConfig
 from gateway.fleet.fleet import Fleet
-from gateway.pipeline.run import Pipeline
-from gateway.prompt.prompter import Prompter
+from gateway.pipeline.counting import find_model, prompt_for
+from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.types.errors import invalid
 from gateway.types.job import Job, Texts
 
@@ -43,54 +38,43 @@ class DetokenizeRequest(Body):
     return_token_strs: bool = False
 
 
-async def tokenize(pipeline: Pipeline, exchange: Exchange, body: bytes, key: KeyConfig | None) -> None:
-    request = await pipeline.executor.run(exchange.record, partial(exchange.parse, TokenizeRequest, body))
-    job = await pipeline.executor.run(exchange.record, partial(request.to_job, len(body)))
-    model, prompt = await prompt_for(job, pipeline, exchange, key)
-    reply = {"count": prompt.length, "max_model_len": model.context_length, "tokens": prompt.ids}
-    names: Json = {"token_strs": None}
-    if request.return_token_strs:
-        names = await pipeline.executor.run(exchange.record, partial(_names, prompt.ids, model.prompter))
-    await exchange.reply(reply | names)
+async def tokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
+    request, job = await exchange.parse(caller, TokenizeRequest, lambda body, size: (body, body.to_job(size)))
+    model, prompt = await prompt_for(fleet, job, caller)
+    reply = {"count": prompt.length, "max_model_len": model.context_length, "tokens": prompt.ids, "token_strs": None}
+    return reply | (await caller.run(partial(_names, prompt.ids, model.tokenizer)) if request.return_token_strs else {})
 
 
-async def detokenize(pipeline: Pipeline, exchange: Exchange, body: bytes, key: KeyConfig | None) -> None:
-    request = await pipeline.executor.run(exchange.record, partial(exchange.parse, DetokenizeRequest, body))
-    model, target = await admit(request.model, pipeline, exchange, key)
-    pipeline.fleet.require_one_vocabulary(target, "tokens")
-    if len(request.tokens) > (most := model.prompt_limit(model.outer_window).tokens):
+async def detokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
+    request = await exchange.parse(caller, DetokenizeRequest, lambda body, _: body)
+    model, target = await find_model(fleet, request.model, caller)
+    fleet.require_one_vocabulary(target, "tokens")
+    ids, tokenizer = request.tokens, model.tokenizer
+    if len(ids) > (most := model.prompt_limit(model.outer_window).tokens):
         raise invalid("tokens", f"at most {most} are allowed")
-    text = await pipeline.executor.run(exchange.record, partial(_text_of, request.tokens, model.prompter))
-    names: Json = {}
-    if request.return_token_strs:
-        names = await pipeline.executor.run(exchange.record, partial(_names, request.tokens, model.prompter))
-    await exchange.reply({"prompt": text} | names)
+    reply: Json = {"prompt": await caller.run(partial(_text_of, ids, tokenizer))}
+    return reply | (await caller.run(partial(_names, ids, tokenizer)) if request.return_token_strs else {})
 
 
-def tokenizer_info_route(fleet: Fleet, traffic: Traffic) -> HTTPRouteHandler:
-    @get("/tokenizer_info", summary="The special tokens and the chat template of the model in `?model=`")
-    async def tokenizer_info(request: AnyRequest) -> Json:
-        model = fleet.find(request.query_params.get("model", ""), traffic.key_of(request))
-        files = model.prompter.files
-        tokens = {name: files.special_token(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-        return tokens | {
-            "tokenizer_class": files.tokenizer_config.get("tokenizer_class"),
-            "model_max_length": model.context_length,
-            "chat_template": files.templates.get("default"),
-        }
-
-    return tokenizer_info
+async def tokenizer_info(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
+    model = fleet.find(exchange.query.get("model", ""), caller.key)
+    files = model.tokenizer.files
+    return {name: files.special_token(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")} | {
+        "tokenizer_class": files.tokenizer_config.get("tokenizer_class"),
+        "model_max_length": model.context_length,
+        "chat_template": files.templates.get("default"),
+    }
 
 
-def _text_of(ids: list[int], prompter: Prompter) -> str:
-    return prompter.vocabulary.text_of(prompter.from_ids(ids, "tokens").ids)
+def _text_of(ids: list[int], tokenizer: ModelTokenizer) -> str:
+    return tokenizer.vocabulary.text_of(tokenizer.from_ids(ids, "tokens").ids)
 
 
-def _names(ids: list[int], prompter: Prompter) -> Json:
-    vocabulary = prompter.vocabulary
+def _names(ids: list[int], tokenizer: ModelTokenizer) -> Json:
+    vocabulary = tokenizer.vocabulary
     return {
         "token_strs": [vocabulary.piece(id_) for id_ in ids],
         "token_texts": [vocabulary.bytes_of(id_).decode(errors="backslashreplace") for id_ in ids],
         "joined_texts": vocabulary.joined_texts(ids),
-        "control_ids": sorted(set(ids).intersection(prompter.markers.ids.values())),
+        "control_ids": sorted(set(ids).intersection(tokenizer.markers.ids.values())),
     }

@@ -6,11 +6,12 @@ from typing import ClassVar
 
 from msgspec import Raw
 
-from gateway.api.http.exchange import SMALL_BODY_BYTES, Exchange
+from gateway.access.caller import Caller
+from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Body, Json
 from gateway.api.http.wire import to_json
-from gateway.config.schema import KeyConfig
-from gateway.pipeline.run import Pipeline
+from gateway.fleet.fleet import Fleet
+from gateway.pipeline.run import run_pooling_job
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import invalid
 from gateway.types.pooling import PoolingJob, PoolingResult
@@ -47,15 +48,8 @@ def with_truncation(item: Json, result: PoolingResult) -> Json:
     return item | {"truncated": True} if result.is_truncated else item
 
 
-async def pool(
-    shape: type[PoolingBody], pipeline: Pipeline, exchange: Exchange, body: bytes, key: KeyConfig | None
-) -> None:
-    def translate() -> tuple[PoolingBody, PoolingJob]:
-        request = exchange.parse(shape, body)
-        return request, request.to_job(len(body))
-
-    record, executor = exchange.record, pipeline.executor
-    request, job = await executor.run(record, translate, inline=len(body) <= SMALL_BODY_BYTES)
-    results = await pipeline.pool(job, key, record)
+async def serve_pooling(shape: type[PoolingBody], fleet: Fleet, exchange: Exchange, caller: Caller) -> Raw:
+    request, job = await exchange.parse(caller, shape, lambda body, size: (body, body.to_job(size)))
+    results = await run_pooling_job(fleet, job, caller)
     is_small = len(results) * len(results[0].vector) <= _INLINE_BYTES
-    await exchange.reply(await executor.run(record, partial(request.encoded_reply, results, record), inline=is_small))
+    return await caller.run(partial(request.encoded_reply, results, caller.record), inline=is_small)

@@ -1,47 +1,33 @@
 """/info, and /tokenize in TGI's shape."""
 
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from itertools import chain, pairwise
 
 import msgspec
-from litestar import Response, get
-from litestar.handlers import HTTPRouteHandler
 from msgspec import Raw, Struct
 
-from gateway.api.counting import prompt_for
+from gateway.access.caller import Caller
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Json
-from gateway.api.http.traffic import AnyRequest, Traffic
 from gateway.api.shapes import MAX_STOPS
 from gateway.api.tgi.errors import tgi_error
 from gateway.api.tgi.generate import MAX_BEST_OF, GenerateRequest
-from gateway.config.schema import KeyConfig
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.served import ServedModel
+from gateway.fleet.served import ChatModel
+from gateway.fleet.tasks import for_task
 from gateway.model.vocabulary import Vocabulary
-from gateway.pipeline.run import Pipeline
-from gateway.types.errors import ApiError, no_replica
+from gateway.pipeline.counting import prompt_for
+from gateway.types.errors import no_replica
 from gateway.types.job import Job, Texts
 
 
-def info_route(fleet: Fleet, traffic: Traffic) -> HTTPRouteHandler:
-    @get("/info", summary="The model behind TGI's routes, and its limits")
-    async def info(request: AnyRequest) -> Response[Json]:
-        try:
-            return Response(_info(fleet.find("", traffic.key_of(request))))
-        except ApiError as error:
-            status, body = tgi_error(error)
-            return Response(body, status_code=status, headers=error.headers)
-
-    return info
-
-
-def _info(model: ServedModel) -> Json:
+async def info(fleet: Fleet, _: Exchange, caller: Caller) -> Json:
+    model = fleet.find("", caller.key)
     if (window := model.widest_window) is None:
-        message = "No replica of this model has reported its limits yet."
-        raise no_replica(message)
-    files = model.prompter.files
+        raise no_replica("No replica of this model has reported its limits yet.")
+    files = model.tokenizer.files
     return {
         "model_id": model.config.model if files.commit else model.config.name,  # not a folder of this machine
         "model_sha": files.commit,
@@ -69,17 +55,14 @@ def has_inputs(body: bytes) -> bool:
     return False
 
 
-async def tokenize_inputs(pipeline: Pipeline, exchange: Exchange, body: bytes, key: KeyConfig | None) -> None:
+async def tokenize_inputs(fleet: Fleet, exchange: Exchange, caller: Caller) -> list[Json]:
     exchange.error_format = tgi_error
-    request = await pipeline.executor.run(exchange.record, lambda: exchange.parse(GenerateRequest, body))
-    text = request.inputs
-    job = Job(model=request.model_name, input=Texts([text]), size=len(body), prompt_parameter="prompt")
-    model, prompt = await prompt_for(job, pipeline, exchange, key)
-    model.require_task("generate", model.config.name)  # an embedder's prefix would shift every token's place
-    vocabulary = model.prompter.vocabulary
-    await exchange.reply(
-        await pipeline.executor.run(exchange.record, lambda: _with_offsets(prompt.ids, text, vocabulary))
-    )
+    request, size = await exchange.parse(caller, GenerateRequest, lambda body, size: (body, size))
+    job = Job(model=request.model_name, input=Texts([request.inputs]), size=size, prompt_parameter="prompt")
+    model, prompt = await prompt_for(fleet, job, caller)
+    # An embedder's prefix would shift every token's place.
+    vocabulary = for_task(model, ChatModel, "generate", model.config.name).prompter.vocabulary
+    return await caller.run(partial(_with_offsets, prompt.ids, request.inputs, vocabulary))
 
 
 def _with_offsets(ids: list[int], text: str, vocabulary: Vocabulary) -> list[Json]:

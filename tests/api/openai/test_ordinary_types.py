@@ -12,9 +12,9 @@ from llguidance import LLMatcher
 
 from gateway.backends import create_backend
 from gateway.backends.base import BackendContext
-from gateway.backends.grammar import for_guidance
-from gateway.backends.grammar_relaxing import FOR_WEAKER_GRAMMARS, beyond_every_grammar, relaxed
 from gateway.config.schema import BackendConfig
+from gateway.grammar.relaxing import FOR_WEAKER_GRAMMARS, beyond_every_grammar, relaxed
+from gateway.grammar.schemas import for_guidance
 from gateway.types.generation import Sampling
 from tests.support.replies import error_of, tool
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from gateway.config.schema import ModelConfig
-from gateway.prompt.prompter import Prompter
+from gateway.prompt.load import load_tokenizer
 from gateway.server.config_file import load_config
 from gateway.verify.pins import check_pins, write_pins
 from tests.config.released.meaning import RELEASE, VARIABLES, of_config, of_values
@@ -44,7 +44,7 @@ def test_chart_values_give_the_same_objects_and_settings(path):
 
 
 def test_pins_pass_and_stay_when_more_are_written(tmp_path):
-    prompter = Prompter(ModelConfig(name="chat", model=needs.SMOLLM2, backends=()), serving=False)
+    prompter = load_tokenizer(ModelConfig(name="chat", model=needs.SMOLLM2, backends=()), serving=False)
     then = json.loads((RELEASE / "pins.json").read_bytes())
     path = shutil.copy(RELEASE / "pins.json", tmp_path)
     assert check_pins(prompter, path).summary == f"{len(then)} texts have their pinned ids"

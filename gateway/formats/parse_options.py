@@ -9,7 +9,7 @@ from gateway.formats.syntax import CallSyntax, Syntax
 from gateway.types.generation import Schema
 
 
-class ReplyForm(Struct, frozen=True, kw_only=True):
+class ParseOptions(Struct, frozen=True, kw_only=True):
     syntax: Syntax | None = None  # None: all that the model writes is the answer
     may_reason: bool = False
     in_reasoning: bool = False  # the prompt has opened the block

@@ -28,13 +28,13 @@ class Loaded(Protocol):
     capacity: int
     in_flight: int
     outside_load: float
-    average_load: float  # kept by the Chooser
+    average_load: float  # kept by the Balancer
 
 
 R = TypeVar("R", bound=Loaded)
 
 
-class Chooser:
+class Balancer:
     """Hashing makes separate processes agree. Memory keeps a conversation where load has pushed it."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Chooser:
         for replica in tier:
             replica.average_load += (_load(replica) - replica.average_load) / _AVERAGED_CHOICES
         path = self._tree.path(affinity)
-        chosen = _holder(path, tier) or self._place(affinity, path, tier)
+        chosen = _last_replica(path, tier) or self._place(affinity, path, tier)
         self._tree.add(affinity, path, chosen.identity)
         return chosen
 
@@ -87,7 +87,7 @@ def _overflow(fork: Node, able: list[R], tier: Sequence[R]) -> R:
     return chosen
 
 
-def _holder(path: list[Node], tier: Sequence[R]) -> R | None:
+def _last_replica(path: list[Node], tier: Sequence[R]) -> R | None:
     """The replica that had this conversation's last turn, if it has room."""
     if not path or path[-1].is_fork:
         return None

@@ -7,7 +7,7 @@ import copy
 import re
 from collections.abc import Callable, Iterator
 
-from gateway.backends.grammar import PORTABLE_FORMATS, subschemas
+from gateway.grammar.schemas import PORTABLE_FORMATS, subschemas
 from gateway.types.generation import Schema
 
 # The keywords to leave out of one part of a schema.

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from gateway.routing.choice import Chooser
+from gateway.routing.balancer import Balancer
 from gateway.routing.prefixes import Affinity, PrefixTree
 from gateway.types.conversation import Conversation
 from tests.support.needs import ROOT
@@ -40,14 +40,14 @@ def chat(number, turn=1, system="Be brief.", greeting=None, tools=None):
 
 def homes(replicas, turn=1, count=800, **options):
     """Where a new process sends each conversation while the fleet is idle."""
-    chooser = Chooser()
-    return [chooser.choose(chat(number, turn, **options), replicas).identity for number in range(count)]
+    balancer = Balancer()
+    return [balancer.choose(chat(number, turn, **options), replicas).identity for number in range(count)]
 
 
 def fill(replicas, affinities):
-    chooser = Chooser()
+    balancer = Balancer()
     for affinity in affinities:
-        chooser.choose(affinity, replicas).in_flight += 1
+        balancer.choose(affinity, replicas).in_flight += 1
     return [replica.in_flight for replica in replicas]
 
 
@@ -63,48 +63,48 @@ def test_a_process_that_never_saw_a_conversation_finds_its_replica():
 
 
 def test_processes_agree_whatever_their_hash_seed():
-    code = "from tests.routing.test_choice import *; print(homes(fleet(), count=50))"
+    code = "from tests.routing.test_balancer import *; print(homes(fleet(), count=50))"
     env = os.environ | {"PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=env, text=True)
     assert printed.strip() == str(homes(fleet(), count=50))
 
 
 def test_a_conversation_stays_through_a_swing_of_load_and_leaves_a_swamped_replica_for_good():
-    chooser, replicas = Chooser(), fleet(in_flight=8)
-    home = chooser.choose(chat(1), replicas)
+    balancer, replicas = Balancer(), fleet(in_flight=8)
+    home = balancer.choose(chat(1), replicas)
     home.in_flight = 16
-    assert chooser.choose(chat(1, turn=2), replicas) is home
+    assert balancer.choose(chat(1, turn=2), replicas) is home
     home.in_flight = 40
-    refuge = chooser.choose(chat(1, turn=3), replicas)
+    refuge = balancer.choose(chat(1, turn=3), replicas)
     assert refuge is not home
     home.in_flight = 0
-    assert chooser.choose(chat(1, turn=4), replicas) is refuge
+    assert balancer.choose(chat(1, turn=4), replicas) is refuge
 
 
 @pytest.mark.parametrize("system", ["Be brief.", LONG_PROMPT])
 def test_a_conversation_that_began_away_from_home_stays_where_its_history_is(system):
-    chooser, replicas = Chooser(), fleet()
-    home = Chooser().choose(chat(1, system=system), replicas)
+    balancer, replicas = Balancer(), fleet()
+    home = Balancer().choose(chat(1, system=system), replicas)
     home.in_flight = 8
-    away = chooser.choose(chat(1, system=system), replicas)
+    away = balancer.choose(chat(1, system=system), replicas)
     assert away is not home
     home.in_flight, away.in_flight = 0, 2
-    assert chooser.choose(chat(1, turn=2, system=system), replicas) is away
+    assert balancer.choose(chat(1, turn=2, system=system), replicas) is away
 
 
 @pytest.mark.parametrize("prefix", [{"system": LONG_PROMPT}, {"tools": [{"description": LONG_PROMPT}]}])
 @pytest.mark.parametrize(("every", "expected"), [(40, 1), (5, 3), (1, 8)])
 def test_a_shared_prefix_gets_replicas_by_its_part_of_the_traffic(prefix, every, expected):
-    chooser, replicas = Chooser(), fleet()
-    placed = [chooser.choose(chat(n, **({} if n % every else prefix)), replicas) for n in range(1200)]
+    balancer, replicas = Balancer(), fleet()
+    placed = [balancer.choose(chat(n, **({} if n % every else prefix)), replicas) for n in range(1200)]
     assert len(set(placed[400::every])) == expected
 
 
 def test_a_rare_prefix_whose_replica_is_busy_overflows_to_one_other():
-    chooser, replicas = Chooser(), fleet(in_flight=8)
+    balancer, replicas = Balancer(), fleet(in_flight=8)
     placed = []
     for number in range(1200):
-        chosen = chooser.choose(chat(number, **({} if number % 40 else {"system": LONG_PROMPT})), replicas)
+        chosen = balancer.choose(chat(number, **({} if number % 40 else {"system": LONG_PROMPT})), replicas)
         placed.append(chosen)
         if number == 400:
             chosen.in_flight, replicas[replicas.index(chosen) - 1].in_flight = 30, 7
@@ -123,7 +123,7 @@ def talk(number, turn):
 
 
 def test_separate_processes_rank_past_a_prefix_that_all_prompts_share():
-    first, second, replicas = Chooser(), Chooser(), fleet()
+    first, second, replicas = Balancer(), Balancer(), fleet()
     for number in range(10):  # each learns the prefix from requests of its own
         first.choose(talk(2000 + number, 1), replicas)
         second.choose(talk(3000 + number, 1), replicas)
@@ -134,13 +134,13 @@ def test_separate_processes_rank_past_a_prefix_that_all_prompts_share():
 
 @pytest.mark.parametrize("affinity", [lambda turn: talk(1, turn), lambda turn: chat(1, turn, LONG_PROMPT)])
 def test_a_conversation_that_is_all_the_traffic_is_not_taken_for_a_shared_prefix(affinity):
-    chooser, replicas = Chooser(), fleet()
-    assert len({chooser.choose(affinity(turn), replicas) for turn in range(1, 100)}) == 1
+    balancer, replicas = Balancer(), fleet()
+    assert len({balancer.choose(affinity(turn), replicas) for turn in range(1, 100)}) == 1
 
 
 def test_namespaces_share_nothing():
     replicas = fleet()
-    assert len({Chooser().choose(Affinity.of_ids([1, 2, 3], str(name)), replicas) for name in range(100)}) == 8
+    assert len({Balancer().choose(Affinity.of_ids([1, 2, 3], str(name)), replicas) for name in range(100)}) == 8
 
 
 def test_load_from_other_gateways_counts():
@@ -150,9 +150,9 @@ def test_load_from_other_gateways_counts():
 
 
 def test_new_conversations_leave_a_replica_that_stays_above_the_others():
-    chooser, replicas = Chooser(), fleet(in_flight=8)
+    balancer, replicas = Balancer(), fleet(in_flight=8)
     replicas[0].in_flight = 12  # which could be chance, if it did not last
-    placed = [chooser.choose(chat(number), replicas) for number in range(1000)]
+    placed = [balancer.choose(chat(number), replicas) for number in range(1000)]
     assert replicas[0] in placed[:40] and replicas[0] not in placed[500:]
 
 
@@ -185,17 +185,17 @@ def test_when_a_replica_leaves_only_its_conversations_move_and_they_spread():
 
 
 def test_processes_agree_on_where_the_conversations_of_a_lost_replica_go():
-    chooser, replicas = Chooser(), fleet()
+    balancer, replicas = Balancer(), fleet()
     for number in range(800):
-        chooser.choose(chat(number), replicas)
-    moved = [chooser.choose(chat(number, turn=2), replicas[1:]).identity for number in range(800)]
+        balancer.choose(chat(number), replicas)
+    moved = [balancer.choose(chat(number, turn=2), replicas[1:]).identity for number in range(800)]
     assert moved == homes(replicas[1:], turn=2)
 
 
 def test_a_new_replica_takes_no_conversation_from_where_it_is_cached():
-    chooser, replicas = Chooser(), fleet(9)
-    before = [chooser.choose(chat(number), replicas[:8]) for number in range(200)]
-    assert [chooser.choose(chat(number, turn=2), replicas) for number in range(200)] == before
+    balancer, replicas = Balancer(), fleet(9)
+    before = [balancer.choose(chat(number), replicas[:8]) for number in range(200)]
+    assert [balancer.choose(chat(number, turn=2), replicas) for number in range(200)] == before
 
 
 @given(
@@ -206,7 +206,7 @@ def test_a_new_replica_takes_no_conversation_from_where_it_is_cached():
 def test_the_choice_has_a_free_slot_even_where_a_capacity_shrank_below_its_load(loads, turn, system):
     replicas = [Replica(bytes([number]), *load) for number, load in enumerate(loads)]
     assume(any(replica.in_flight < replica.capacity for replica in replicas))
-    chosen = Chooser().choose(chat(1, turn, system), replicas)
+    chosen = Balancer().choose(chat(1, turn, system), replicas)
     assert chosen.in_flight < chosen.capacity
 
 

@@ -8,31 +8,32 @@ from msgspec.structs import replace
 from gateway.backends import create_backend
 from gateway.backends.base import BackendContext
 from gateway.config.schema import BackendConfig, ModelConfig
-from gateway.prompt.prompter import Prompter
-from gateway.routing.discovery import resolve
-from gateway.routing.replica import Replica
-from gateway.routing.supervisor import Supervisor
+from gateway.prompt.tokenizer import ModelTokenizer
+from gateway.replicas.discovery import resolve
+from gateway.replicas.replica import Replica
+from gateway.replicas.supervisor import Supervisor
 from gateway.telemetry.logs import log
-from gateway.telemetry.metrics import BackendMetrics
+from gateway.telemetry.metrics import Metrics
 from gateway.verify.report import failures
+
+Callback = Callable[[], None]
 
 
 class ReplicaGroup:
     def __init__(
         self,
         name: str,
-        config: BackendConfig,
         model: ModelConfig,
-        prompter: Prompter,
-        metrics: BackendMetrics,
+        tokenizer: ModelTokenizer,
+        metrics: Metrics,
         workers: int,
-        changed: Callable[[], None],
+        changed: Callback,
     ) -> None:
         self.name = name
-        self.config = config
-        self.metrics = metrics
+        self.config = config = dict(model.named_backends())[name]
+        self.metrics = metrics.of(model.name, name)
         self._model = model
-        self._prompter = prompter
+        self._tokenizer = tokenizer
         self._workers = workers
         self._changed = changed
         self._members: dict[str | None, tuple[Supervisor, asyncio.Task[None]]] = {}
@@ -45,18 +46,15 @@ class ReplicaGroup:
 
     @property
     def replicas(self) -> list[Replica]:
-        return [supervisor.replica for supervisor, _ in self._members.values()]
+        return sorted((supervisor.replica for supervisor, _ in self._members.values()), key=lambda r: r.identity)
 
-    async def first_verdicts(self) -> None:
+    async def first_verdicts(self, *, patient: bool = False) -> None:
+        """`patient` also waits for the probes that a start does not wait for."""
         await self._resolved.wait()
         for supervisor, _ in list(self._members.values()):
             await supervisor.has_verdict.wait()
-
-    async def all_answers(self) -> None:
-        """Also those of the probes that an admission does not wait for."""
-        await self.first_verdicts()
-        for supervisor, _ in list(self._members.values()):
-            await supervisor.all_answers()
+            if patient:
+                await supervisor.verifier.first_tries(patient=True)
 
     def can_become(self, model: ModelConfig, config: BackendConfig) -> bool:
         """Without new replicas, which would not know of the generations that are running."""
@@ -66,25 +64,18 @@ class ReplicaGroup:
     def reconfigure(self, model: ModelConfig, config: BackendConfig) -> None:
         self._model, self.config = model, config
         for url, (supervisor, _) in self._members.items():
-            supervisor.replica.config = replace(config, url=url)
-            if engine := supervisor.replica.engine:
-                supervisor.replica.describe(engine, model.context_length)
-            supervisor.reconfigure(model)
-
-    def apply_findings(self) -> None:
-        for supervisor, _ in list(self._members.values()):
-            supervisor.apply_findings()
+            supervisor.reconfigure(model, replace(config, url=url))
 
     def publish(self) -> None:
         states = [replica.state for replica in self.replicas]
         capacity = sum(replica.capacity for replica in self.replicas if replica.state == "ready")
         # Weights that disagree say nothing of the tokenizer.
-        faults = {r: [each for each in failures(r.findings) if each.check != "agreement"] for r in self.replicas}
-        is_quarantined = any(replica.health == "quarantined" and faults[replica] for replica in self.replicas)
-        verified = not is_quarantined and any(r.findings and not faults[r] for r in self.replicas)
+        faults = {r: [each for each in failures(r.status.findings) if each.check != "agreement"] for r in self.replicas}
+        is_quarantined = any(replica.status.health == "quarantined" and faults[replica] for replica in self.replicas)
+        verified = not is_quarantined and any(r.status.findings and not faults[r] for r in self.replicas)
         self.metrics.show_replicas([*states], capacity, verified)
         wanted = 0 if "adapters" in self._model.accept else len(self._model.adapters)
-        lacking = (wanted - len(r.adapters) for r in self.replicas if r.state == "ready")
+        lacking = (wanted - len(r.status.adapters) for r in self.replicas if r.state == "ready")
         self.metrics.show_weights(
             divergence=max((r.divergence for r in self.replicas if r.divergence is not None), default=None),
             disagreeing=sum(map(_disagrees, self.replicas)),
@@ -100,10 +91,10 @@ class ReplicaGroup:
         await asyncio.gather(*self._leaving)
 
     def _add(self, url: str | None) -> None:
-        prompter, config = self._prompter, replace(self.config, url=url)
-        context = BackendContext(config, self._model, prompter.files, prompter.vocabulary, self.metrics)
-        replica = Replica(self.name, create_backend(context), self.metrics, self._workers)
-        supervisor = Supervisor(replica, prompter, self._model, self._changed)
+        tokenizer, config = self._tokenizer, replace(self.config, url=url)
+        context = BackendContext(config, self._model, tokenizer.files, tokenizer.vocabulary, self.metrics)
+        replica = Replica(self.name, create_backend(context), tokenizer, self.metrics, self._workers)
+        supervisor = Supervisor(replica, self._changed)
         self._members[url] = supervisor, asyncio.create_task(supervisor.run())
 
     def _remove(self, url: str | None) -> None:
@@ -134,7 +125,7 @@ class ReplicaGroup:
 
 
 def _disagrees(replica: Replica) -> bool:
-    return any(each.check == "agreement" and each.status in ("warning", "failed") for each in replica.findings)
+    return any(each.check == "agreement" and each.status in ("warning", "failed") for each in replica.status.findings)
 
 
 async def _close_when_idle(replica: Replica) -> None:

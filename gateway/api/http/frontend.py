@@ -1,68 +1,74 @@
-"""The requests in progress. Each one is authenticated, answered whatever happens, and accounted for."""
+"""The one wrapper of every route that takes a key. It authenticates, answers whatever happens, and gives all back."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from litestar import Request
-from litestar.datastructures import State
+from msgspec import Struct
 
+from gateway.access.caller import Caller, Resources
 from gateway.access.keys import Keyring
-from gateway.access.limits import Limits
 from gateway.api.http.exchange import Exchange
-from gateway.config.schema import KeyConfig, ServerConfig
+from gateway.api.http.parsing import Body
+from gateway.api.http.wire import ErrorFormat, openai_error
+from gateway.config.schema import ServerConfig
 from gateway.telemetry.logs import log, log_internal_error
-from gateway.telemetry.metrics import Metrics
 from gateway.types.errors import ApiError
 
 if TYPE_CHECKING:
     from gateway.telemetry.tracing import Tracing
 
-AnyRequest = Request[object, object, State]
-Handler = Callable[[Exchange, bytes, KeyConfig | None], Awaitable[None]]
-_ONLY_COUNT = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")  # no model runs, so they get no span
+Handler = Callable[[Exchange, Caller], Awaitable[object]]  # gives what `Exchange.end` takes
 
 
-class Traffic:
-    def __init__(
-        self, config: ServerConfig, keyring: Keyring, limits: Limits, metrics: Metrics, tracing: "Tracing | None"
-    ) -> None:
+class Route(Struct, frozen=True):
+    method: Literal["GET", "POST", "DELETE"]
+    path: str
+    summary: str
+    handler: Handler
+    body: type[Body] | None = None
+    errors: ErrorFormat = openai_error
+    runs_model: bool = False  # only then does it get a span
+
+
+class Frontend:
+    def __init__(self, config: ServerConfig, keyring: Keyring, shared: Resources, tracing: "Tracing | None") -> None:
         self.keyring = keyring
         self.is_draining = False
         self.config = config
-        self._limits = limits
-        self._metrics = metrics
+        self._shared, self._metrics = shared, shared.metrics
         self._tracing = tracing
         self._open: set[Exchange] = set()
 
-    def key_of(self, request: AnyRequest) -> KeyConfig | None:
-        return self.keyring.authenticate(dict(request.scope["headers"]))
-
-    async def serve(self, exchange: Exchange, handler: Handler) -> None:
-        record = exchange.record
-        tracing = self._tracing if record.route not in _ONLY_COUNT else None
+    async def serve(self, route: Route, exchange: Exchange) -> None:
+        record, tracing = exchange.record, self._tracing if route.runs_model else None
         span = tracing.start(record) if tracing else None
         self._open.add(exchange)
+        self._metrics.open_requests.inc()
         try:
-            if error := await self._attempt(exchange, handler):
+            if error := await self._answer(route, exchange):
                 await exchange.fail(error)
         finally:
             self._open.remove(exchange)
-            record.publish(self._metrics)
+            self._metrics.open_requests.dec()
+            if route.body:
+                record.publish(self._metrics)
             if tracing and span:
                 tracing.end(span, record)
 
-    async def _attempt(self, exchange: Exchange, handler: Handler) -> ApiError | None:
+    async def _answer(self, route: Route, exchange: Exchange) -> ApiError | None:
         try:
-            key = self.keyring.authenticate(exchange.headers)
-            if key:
-                exchange.record.key, exchange.record.priority = key.name, key.priority
-            if self.is_draining:
-                raise _shutting_down()
-            admit = partial(self._limits.admit_request, key, exchange.record.headers)
-            await handler(exchange, await exchange.read_body(self.config.max_body_bytes, admit), key)
+            caller = Caller(self.keyring.authenticate(exchange.headers), exchange.record, self._shared)
+            try:
+                if route.body:
+                    if self.is_draining:
+                        raise _shutting_down()
+                    await exchange.read_body(caller)
+                ending = await route.handler(exchange, caller)
+            finally:
+                await caller.settle()  # before the client can ask again
+            await exchange.end(ending)
         except ApiError as error:
             error.__context__ = None
             return error.with_traceback(None)  # its frames hold the request, in a cycle that would outlive it

@@ -9,8 +9,8 @@ from msgspec import Struct
 from prometheus_client import Gauge
 
 from gateway.config.schema import RoutingConfig
-from gateway.routing.choice import Chooser
-from gateway.routing.replica import Replica
+from gateway.replicas.replica import Replica
+from gateway.routing.balancer import Balancer
 from gateway.routing.request import Request
 from gateway.types.errors import ApiError, no_replica, too_many_requests
 
@@ -25,11 +25,11 @@ class _Ticket(Struct, eq=False):
     prefers_best_replica: bool = True
 
     @property
-    def is_admitted(self) -> bool:
+    def has_begun(self) -> bool:
         return bool(self.tried or self.request.spent)
 
 
-class Pool:
+class Scheduler:
     """No waiting request can use a slot that is free, so a new one may take it without queueing."""
 
     def __init__(self, config: RoutingConfig, queued: Gauge, workers: int = 1) -> None:
@@ -39,8 +39,12 @@ class Pool:
         self._prioritized = 0  # those of them with a priority
         self._workers = workers
         self._gauge = queued
-        self._chooser = Chooser()
+        self._balancer = Balancer()
         self._queues: dict[str | None, deque[_Ticket]] = {}  # in the order of their next turn
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.state == "ready"]
 
     def refuse_if_overloaded(self, key_name: str | None) -> None:
         """Asked before a prompt is encoded, so that a refusal costs next to nothing."""
@@ -48,7 +52,7 @@ class Pool:
             raise self._overloaded("its queue is full")
 
     def can_serve(self, request: Request) -> bool:
-        return any(replica.state == "ready" and not request.refusal_by(replica) for replica in self.replicas)
+        return not all(map(request.refusal_by, self.ready))
 
     async def acquire(self, request: Request, tried: Collection[Replica] = ()) -> Replica:
         candidates = self._candidates(request, tried, prefers_best=True)
@@ -113,7 +117,7 @@ class Pool:
         if not tiers:
             return None
         lowest = min(tiers)
-        replica = self._chooser.choose(request.affinity, [r for r in candidates if r.config.tier == lowest])
+        replica = self._balancer.choose(request.affinity, [r for r in candidates if r.config.tier == lowest])
         replica.in_flight += 1
         replica.metrics.in_flight.inc()
         return replica
@@ -125,7 +129,7 @@ class Pool:
     def _grant_one(self) -> bool:
         tickets: Iterable[_Ticket] = chain.from_iterable(self._queues.values())
         if self._prioritized:  # the sort is stable, so keys of one priority still take turns
-            tickets = sorted(tickets, key=lambda ticket: (not ticket.is_admitted, ticket.request.priority))
+            tickets = sorted(tickets, key=lambda ticket: (not ticket.has_begun, ticket.request.priority))
         for ticket in tickets:
             if not ticket.granted.done() and (replica := self._take_slot(ticket.request, ticket.candidates)):
                 key_name = ticket.request.key_name
@@ -137,7 +141,7 @@ class Pool:
 
     def _enqueue(self, ticket: _Ticket) -> None:
         key_name = ticket.request.key_name
-        if ticket.is_admitted:  # it was admitted once, and its client may be in the middle of a reply
+        if ticket.has_begun:  # its client may be in the middle of a reply
             self._queues = {key_name: self._queues.pop(key_name, deque()), **self._queues}
             self._queues[key_name].appendleft(ticket)
         else:
@@ -169,15 +173,15 @@ class Pool:
         return self.waiting * self._workers >= self.config.queue_size
 
     def _has_free_slot(self) -> bool:
-        return any(replica.state == "ready" and replica.in_flight < replica.capacity for replica in self.replicas)
+        return any(replica.in_flight < replica.capacity for replica in self.ready)
 
     def _longer_queue_than(self, key_name: str | None) -> deque[_Ticket] | None:
         longest = max(self._queues.values(), key=len, default=deque())
         is_longer = len(longest) > len(self._queues.get(key_name, ())) + 1
-        return longest if is_longer and not longest[-1].is_admitted else None
+        return longest if is_longer and not longest[-1].has_begun else None
 
     def _overloaded(self, why: str) -> ApiError:
-        if not any(replica.state == "ready" for replica in self.replicas):
+        if not self.ready:
             return _unavailable(self.replicas)
         return too_many_requests(f"All replicas of this model are busy, and {why}.", 1)
 
@@ -194,5 +198,4 @@ def why_not(refusals: dict[Replica, ApiError | None]) -> ApiError:
 
 def _unavailable(replicas: list[Replica]) -> ApiError:
     states = ", ".join(sorted({f"{replica.name} is {replica.state}" for replica in replicas})) or "none is known"
-    message = f"No replica can serve this request now: {states}. /admin/status has the reason."
-    return no_replica(message)
+    return no_replica(f"No replica can serve this request now: {states}. /admin/status has the reason.")

@@ -1,0 +1,179 @@
+"""Calls to one server: a pool of connections, event streams, and one translation of what can go wrong."""
+
+import errno
+import os
+import ssl
+from collections.abc import AsyncIterable, Callable, Mapping
+from contextlib import aclosing, suppress
+from types import TracebackType
+from typing import Any, TypeVar
+
+import aiohttp
+import httpx
+import msgspec
+from httpx_aiohttp import AiohttpTransport
+
+from gateway.backends.base import BackendError, BusyError, OutOfSocketsError, RejectedError, UnreachableError
+from gateway.types.errors import SetupError
+
+T = TypeVar("T")
+_CONNECT_SECONDS = 5
+_MAX_REPLY_BYTES = 16 * 2**20  # of a body or of one event, either of which may repeat the prompt
+_SHOWN_ERROR_BYTES = 500
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
+# What parsing raises on a reply of the wrong shape.
+_MALFORMED = (msgspec.MsgspecError, ValueError, LookupError, RecursionError)
+_FAILURES = (httpx.HTTPError, aiohttp.ClientError, OSError, *_MALFORMED)
+
+
+class MalformedError(BackendError):
+    """The reply is not in the form that was expected."""
+
+
+class HttpClient:
+    """Generations go through aiohttp, at half the CPU. All else goes through httpx, over the same connections."""
+
+    def __init__(self, url: str, api_key: str | None, ca_file: str | None, keeps_connections: bool = True) -> None:
+        self._root = url.rstrip("/")
+        self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
+        if api_key:
+            self._headers["authorization"] = f"Bearer {api_key}"
+        # The scheduler bounds the connections. uvicorn, under vLLM, closes idle ones after 5 s.
+        reuse: dict[str, Any] = {"keepalive_timeout": 4} if keeps_connections else {"force_close": True}
+        self._ca_file, self._trust = ca_file, client_context(ca_file) if ca_file else None
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._trust or True, **reuse),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            auto_decompress=False,  # none is asked for, and a small body can unpack to gigabytes
+            read_bufsize=2**14,
+        )
+        # The session has its own TLS settings; `verify` would load a second copy of the certificates.
+        self._transport = AiohttpTransport(client=self._session, verify=False)
+
+    async def request(
+        self,
+        path: str,
+        read: Callable[[bytes], T],
+        body: object = None,
+        traceparent: str | None = None,
+        limit: int = _MAX_REPLY_BYTES,
+    ) -> T:
+        """A GET, or with a body a POST. The caller sets the deadline."""
+        method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        request = httpx.Request(method, self._root + path, content=content, headers=self._headers_with(traceparent))
+        request.extensions["timeout"] = {"connect": _CONNECT_SECONDS}
+        try:
+            async with aclosing(await self._transport.handle_async_request(request)) as response:
+                if response.status_code != 200:
+                    raise error_for(response.status_code, path, await _read_start(response.aiter_raw()))
+                return read(await _read_all(response.aiter_raw(), limit))
+        except _FAILURES as error:
+            if self._trust:  # the server may have a new certificate, from an authority that the file has gained
+                with suppress(OSError):
+                    self._trust.load_verify_locations(self._ca_file)
+            raise _translated(error, "no answer") from None
+
+    def generation(self, path: str, body: object, traceparent: str | None) -> "Call":
+        return Call(self._session, self._root + path, msgspec.json.encode(body), self._headers_with(traceparent))
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+    def _headers_with(self, traceparent: str | None) -> dict[str, str]:
+        return self._headers | {"traceparent": traceparent} if traceparent else self._headers
+
+
+class Call:
+    """One generation's request. Leaving before its end closes the connection, which aborts it."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, body: bytes, headers: dict[str, str]) -> None:
+        self._request: Any = session.post(url, data=body, headers=headers, allow_redirects=False)
+        self._partial = bytearray()
+
+    async def __aenter__(self) -> "Call":
+        try:
+            self._response: aiohttp.ClientResponse = await self._request
+            self._request = None
+            if self._response.status != 200:
+                async with self._response as response:
+                    raise error_for(response.status, response.url.path, await _read_start(response.content.iter_any()))
+        except _FAILURES as error:
+            raise _translated(error, "no answer") from None
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._response.release()
+        if isinstance(error, _FAILURES):
+            raise _translated(error, "the connection broke") from None
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._response.headers
+
+    async def read(self) -> bytes:
+        return await _read_all(self._response.content.iter_any())
+
+    async def events(self) -> list[bytes]:
+        """The data of all server-sent events that have arrived, which may be none."""
+        received = await self._response.content.readany()
+        if not received:
+            raise BackendError("the stream ended before its last event")
+        line, _, rest = received.partition(b"\n")
+        if rest == b"\n" and line[:5] == b"data:" and not self._partial:  # nearly every read holds one whole event
+            return [line[5:]]
+        self._partial += received
+        if len(self._partial) > _MAX_REPLY_BYTES:
+            raise BackendError(f"an event of the stream is longer than {_MAX_REPLY_BYTES >> 20} MiB")
+        if b"\n" not in received:
+            return []
+        *lines, self._partial = self._partial.split(b"\n")
+        return [bytes(line[5:]) for line in lines if line.startswith(b"data:")]
+
+
+async def _read_start(chunks: AsyncIterable[bytes], enough: int = _SHOWN_ERROR_BYTES) -> bytes:
+    """Stops reading once it has more than `enough` bytes."""
+    body = bytearray()
+    async for chunk in chunks:
+        body += chunk
+        if len(body) > enough:
+            break
+    return bytes(body)
+
+
+async def _read_all(chunks: AsyncIterable[bytes], limit: int = _MAX_REPLY_BYTES) -> bytes:
+    body = await _read_start(chunks, limit)
+    if len(body) > limit:
+        raise BackendError(f"the reply is longer than {limit >> 20} MiB")
+    return body
+
+
+def _translated(error: BaseException, when_lost: str) -> BackendError:
+    if not isinstance(error, httpx.HTTPError | aiohttp.ClientError | OSError):
+        return MalformedError("the reply is malformed", error)
+    for each in (error, error.__cause__):  # httpx wraps aiohttp's error
+        if isinstance(each, OSError) and each.errno in _OUT_OF_SOCKETS:
+            return OutOfSocketsError("this process cannot open another connection", os.strerror(each.errno or 0))
+    return UnreachableError(when_lost, str(error) or type(error).__name__)
+
+
+def error_for(status: int, path: str, body: bytes) -> BackendError:
+    summary, detail = f"HTTP {status} from {path}", body[:_SHOWN_ERROR_BYTES].decode(errors="replace")
+    if status in (401, 403):
+        return BackendError(f"{summary}; check the backend's `api_key`")
+    if status in (404, 405):
+        return BackendError(f"{summary}; check `type`, and that `url` is the server's root, without /v1")
+    if status in (400, 413, 422):
+        return RejectedError(summary, detail)
+    return (BusyError if status == 429 else BackendError)(summary, detail)
+
+
+def client_context(ca_file: str) -> ssl.SSLContext:
+    """Trusts the authorities in the file, and no others."""
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        problem = "it has no certificate in PEM" if isinstance(error, ssl.SSLError) else error.strerror
+        raise SetupError(f"ca_file {ca_file}: {problem}") from None

@@ -1,0 +1,1 @@
+"""Schemas and other constraints as grammars, whichever engine enforces them."""

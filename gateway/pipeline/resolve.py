@@ -1,0 +1,92 @@
+"""Settles what a request left open: from its key, its alias's defaults, the model's, and generation_config.json."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.config.schema import Defaults
+from gateway.fleet.names import Target
+from gateway.fleet.served import ChatModel
+from gateway.telemetry.record import RequestRecord
+from gateway.types.conversation import Conversation
+from gateway.types.generation import Sampling
+from gateway.types.job import Job, ResolvedJob
+from gateway.types.settings import SamplingSettings
+
+_SETTINGS = SamplingSettings.__struct_fields__
+_COLDEST = 1e-5  # below it, sampling is greedy
+_MIN_TEMPERATURE = 0.01  # as in vLLM. TGI divides the logits in float16, which overflows not far below
+
+
+def resolve(job: Job, model: ChatModel, target: Target, record: RequestRecord) -> ResolvedJob:
+    config, fields = model.config, job.shared_fields()
+    layers = [layer for layer in (target.defaults, config.defaults) if layer]
+    if _first("generation_config", layers):
+        layers.append(model.publisher_defaults)
+    fields["sampling"] = sampling = _sampling(job, layers, _priority(job, record))
+    if job.lists_tokens and sampling.logprobs is None and _gives_logprobs(model):
+        fields["sampling"] = replace(sampling, logprobs=0)
+    tools, fields["template_defaults"] = {}, None
+    if isinstance(job.input, Conversation):
+        tools = {tool["function"]["name"]: tool for tool in job.input.tools or ()}
+        fields |= _chat_defaults(job, job.input, layers) if layers else {}
+    default_limit = None if job.max_tokens else _first("max_tokens", layers)
+    return ResolvedJob(
+        **fields,
+        adapter=None if target.name == config.name else target.name,
+        stop_loops=config.stop_loops if job.stop_loops is None else job.stop_loops,
+        configured_limit=min(filter(None, (default_limit, config.max_output_tokens)), default=None),
+        tools=tools,
+        needs_grammar=sampling.is_constrained or job.tool_choice.mode == "required",
+    )
+
+
+def _priority(job: Job, record: RequestRecord) -> int:
+    """The lowest number goes first, so a key's own is the lowest that its requests can have."""
+    if job.priority is not None and record.key and job.priority < record.priority:
+        record.notify("priority_clamped")
+        return record.priority
+    return record.priority if job.priority is None else job.priority
+
+
+def _gives_logprobs(model: ChatModel) -> bool:
+    return not any(replica.backend.refusal(Sampling(logprobs=0)) for replica in model.scheduler.replicas)
+
+
+def _first(name: str, layers: Sequence[object]) -> Any:
+    for layer in layers:
+        if (value := getattr(layer, name)) is not None:
+            return value
+    return None
+
+
+def _sampling(job: Job, layers: Sequence[SamplingSettings], priority: int) -> Sampling:
+    given: dict[str, Any] = {}
+    for layer in (*reversed(layers), job.settings):
+        given |= {name: value for name in _SETTINGS if (value := getattr(layer, name)) is not None}
+    sampling = replace(job.sampling, priority=priority, **given)
+    is_greedy = sampling.temperature < _COLDEST or sampling.top_p < _COLDEST
+    return replace(
+        sampling,
+        temperature=0.0 if is_greedy else max(sampling.temperature, _MIN_TEMPERATURE),
+        top_p=1.0 if is_greedy else sampling.top_p,
+        top_k=max(sampling.top_k, 0),
+    )
+
+
+def _chat_defaults(job: Job, conversation: Conversation, layers: Sequence[Defaults]) -> dict[str, Any]:
+    """An effort becomes template variables, and those must win over the variables of the layers below its own."""
+    effort = job.reasoning_effort
+    above_effort, below_effort = conversation.template_kwargs or {}, dict[str, Any]()
+    for layer in layers:
+        if effort is None:
+            effort, above_effort = layer.reasoning_effort, layer.chat_template_kwargs | above_effort
+        else:
+            below_effort = layer.chat_template_kwargs | below_effort
+    return {
+        "input": replace(conversation, template_kwargs=above_effort or None),
+        "reasoning_effort": effort,
+        "template_defaults": below_effort or None,
+        "max_reasoning_tokens": _first("max_reasoning_tokens", [job, *layers]),
+    }

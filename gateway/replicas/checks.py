@@ -1,0 +1,62 @@
+"""The table of live checks: what a replica is asked, when, and which requests wait for its answer."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from gateway.backends.base import Backend
+from gateway.config.schema import CheckName, ModelConfig
+from gateway.prompt.inputs import InputEncoder
+from gateway.prompt.prompter import Prompter
+from gateway.prompt.tokenizer import ModelTokenizer
+from gateway.verify.adapters import check_adapters
+from gateway.verify.agreement import score_reference_chat
+from gateway.verify.grammar import check_grammar, grammar_error_finding
+from gateway.verify.images import check_images, images_error_finding
+from gateway.verify.live import Result, Subject
+from gateway.verify.pooling import check_outputs, fixed_outputs
+from gateway.verify.replica import check_tokenizer
+from gateway.verify.report import Finding
+from gateway.verify.weights import check_weights
+
+
+class LiveCheck(Struct, frozen=True):
+    name: CheckName
+    tokenizer: type[ModelTokenizer]  # it is for the models that have one of this class
+    ask: Callable[[Subject, Any], Awaitable[Result]]
+    period: int | None  # in verifications. None: once for each start of the replica
+    # Those that gate all requests run in turn, and the first to fail ends them. The others run beside the traffic.
+    gates: Literal["all requests", "some requests", "as `require_agreement` says"]
+    applies: Callable[[ModelConfig, Any], bool] = lambda _model, _tokenizer: True
+    explain: Callable[[Backend, str], Finding] | None = None  # an engine's error, if that counts against it
+
+
+def _has_adapters(model: ModelConfig, _: Prompter) -> bool:
+    return bool(model.adapters)
+
+
+def _has_peers(model: ModelConfig, _: ModelTokenizer) -> bool:
+    return len(model.backends) > 1 or any(backend.discover for backend in model.backends)
+
+
+def _takes_images(model: ModelConfig, prompter: Prompter) -> bool:
+    return prompter.image_id is not None and model.images.max_count > 0
+
+
+CHECKS = (
+    # First, since with a tokenizer known to be wrong, the other probes' ids could crash the engine.
+    LiveCheck("tokenize", ModelTokenizer, check_tokenizer, 1, "all requests"),
+    LiveCheck("weights", Prompter, check_weights, None, "all requests"),
+    LiveCheck("weights", InputEncoder, check_outputs, 1, "all requests"),  # a restart can change an engine's pooling
+    LiveCheck("grammar", Prompter, check_grammar, None, "some requests", explain=grammar_error_finding),
+    LiveCheck("adapters", Prompter, check_adapters, 1, "some requests", _has_adapters),
+    # Weights seldom change without a restart.
+    LiveCheck("agreement", Prompter, score_reference_chat, 10, "as `require_agreement` says", _has_peers),
+    LiveCheck("agreement", InputEncoder, fixed_outputs, 1, "as `require_agreement` says", _has_peers),
+    LiveCheck("images", Prompter, check_images, 1, "some requests", _takes_images, images_error_finding),
+)
+
+
+def checks_for(model: ModelConfig, tokenizer: ModelTokenizer) -> list[LiveCheck]:
+    return [check for check in CHECKS if isinstance(tokenizer, check.tokenizer) and check.applies(model, tokenizer)]

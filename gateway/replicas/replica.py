@@ -1,0 +1,81 @@
+"""One engine that can take traffic, and what is known of it."""
+
+import asyncio
+from typing import Literal
+
+from gateway.backends.base import Backend, EngineInfo
+from gateway.prompt.budget import Window
+from gateway.prompt.tokenizer import ModelTokenizer
+from gateway.replicas.checks import checks_for
+from gateway.replicas.status import Evidence, Health, Status, status_of
+from gateway.telemetry.logs import log
+from gateway.telemetry.metrics import BackendMetrics
+
+_WARNING_EVENTS = {
+    "grammar": "grammar_not_enforced",
+    "adapters": "adapter_missing",
+    "agreement": "replica_disagrees",
+    "images": "images_not_served",
+}
+
+
+class Replica:
+    def __init__(
+        self, name: str, backend: Backend, tokenizer: ModelTokenizer, metrics: BackendMetrics, workers: int = 1
+    ) -> None:
+        self.name = name  # of its backend in the configuration; discovered replicas share it
+        self.backend = backend
+        self.tokenizer = tokenizer
+        self.config, self.model = backend.context.config, backend.context.model
+        self.metrics = metrics
+        # The same in every gateway process, so that all rank the replicas alike.
+        self.identity = (self.config.url or name).encode()
+        self.evidence, self.status = Evidence(), Status()
+        # Only one that is "ready" gets requests. One that drains is still watched, so it can return at once.
+        self.state: Health | Literal["draining"] = "draining" if self.config.drain else "starting"
+        self.divergence: float | None = None  # of its scores from the other replicas'
+        self.counting = asyncio.Lock()  # held while it counts an image
+        self.engine: EngineInfo | None = None
+        self.window: Window | None = None
+        self.capacity = 0
+        self.in_flight = 0
+        self.outside_load = 0.0  # generations that the engine has from others
+        self.average_load = 0.0
+        self.deltas = 0  # for all requests: while it grows, the engine runs
+        self.suspect = False  # a request failed here, and the replica has not been looked at since
+        self.has_token_mismatch = False
+        self.health_check_requested = asyncio.Event()
+        self._workers = workers
+
+    def describe(self, engine: EngineInfo) -> None:
+        self.engine = engine
+        files, configured = self.tokenizer.files, self.model.context_length
+        if files.pooler:  # an engine may take more than the model was trained on
+            configured = min(files.pooler.max_tokens, configured or files.pooler.max_tokens)
+        self.window = Window.of(engine, configured, files.is_encoder_decoder or files.pooler is not None)
+        limit = self.config.max_concurrency or engine.slots or self.backend.default_concurrency
+        self.capacity = max(1, limit // self._workers)
+
+    def update_status(self) -> None:
+        """After its evidence or its configuration has changed. Logs what is new."""
+        before, checks = self.status, checks_for(self.model, self.tokenizer)
+        self.status = status = status_of(self.evidence, checks, self.model, self.backend.hides_adapters)
+        self.state = "draining" if self.config.drain else status.health
+        where = {"model": self.model.name, "backend": self.name, "url": self.config.url}
+        warned = {finding.check for finding in before.findings if finding.status == "warning"}
+        for finding in status.findings:
+            if finding.status == "warning" and finding.check in _WARNING_EVENTS.keys() - warned:
+                log.warning(_WARNING_EVENTS[finding.check], **where, problem=finding.summary, fix=finding.fix)
+        if status.health != "starting" and (status.health, status.problem) != (before.health, before.problem):
+            fields = {name: value for name, value in (where | {"problem": status.problem}).items() if value}
+            (log.info if status.health == "ready" else log.error)(f"replica_{status.health}", **fields)
+
+    def report_failure(self) -> None:
+        """Only a check of the replica's own can eject it, so one bad request never does."""
+        self.suspect = True
+        self.health_check_requested.set()
+
+    def report_token_mismatch(self) -> None:
+        self.metrics.mismatches.inc()
+        self.has_token_mismatch = True
+        self.health_check_requested.set()

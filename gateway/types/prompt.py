@@ -1,0 +1,27 @@
+"""What a model is given."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.types.image import Image, added_tokens
+from gateway.types.notice import Notice, Notices
+
+
+class Prompt(Struct, frozen=True):
+    ids: list[int]
+    pieces: list[str] | None = None  # text, marker, text, ...; None when the caller gave ids
+    new_turn: bool = False  # else the model goes on with the text before it
+    in_reasoning: bool = False
+    notices: Notices = ()
+    may_reason: bool = False  # the model is expected to reason next, or to go on reasoning
+    in_answer: bool = False  # the prompt has opened the answer's wrapper
+    unfinished_ids: tuple[int, ...] = ()  # its last ids, if they end inside a character
+    images: tuple[Image, ...] = ()  # one for each placeholder in `ids`
+
+    @property
+    def length(self) -> int:
+        """In tokens, once an engine has expanded the placeholders. Where replicas differ, the most."""
+        return len(self.ids) + added_tokens(self.images)
+
+    def with_notice(self, notice: Notice) -> "Prompt":
+        return replace(self, notices=(*self.notices, notice))
