@@ -68,7 +68,7 @@ def _run(benchmark: Coroutine[Any, Any, Report], out: Path, name: str) -> Report
 @_some_of("-w --workloads", [*WORKLOADS, embeddings.WORKLOAD])
 @_some_of("-c --contenders", CONTENDERS)
 @click.option("--against", "commit", metavar="COMMIT", help="Compare this checkout with a commit, not with its peers.")
-@click.option("-r", "--rounds", type=click.IntRange(1), show_default="5, or 15 against a commit")
+@click.option("-r", "--rounds", type=click.IntRange(1), show_default="5, or 24 against a commit")
 @click.option("--scale", default=1.0, type=click.FloatRange(0, min_open=True), help="Multiplies a round's requests.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw the result in this PNG file.")
 @click.option(
@@ -93,7 +93,7 @@ def main(
     if context.invoked_subcommand:
         return
     if commit:
-        _run(against.against(commit, workloads, rounds or 15, scale), out, "against")
+        _run(against.against(commit, workloads, rounds or 24, scale), out, "against")
         return
     rounds = rounds or 5
     if profile and "gateway" not in contenders:

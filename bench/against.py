@@ -6,7 +6,8 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -24,6 +25,7 @@ from bench.workloads import WORKLOADS
 
 _ROUND_SHARE = 0.5  # rounds are short, so that the machine changes little between the two turns of one
 _COUNTED_SHARE = 0.1
+_ROUNDS_PER_START = 8  # two processes of the same code can differ by a few percent for as long as they run
 # Sends one batch of requests to a server. Gives the CPU µs for each unit, and the number of requests.
 Turn = Callable[[Server], Awaitable[tuple[float, int]]]
 
@@ -107,15 +109,21 @@ async def _measure(load: _Load, checkouts: list[Path], rounds: int, scale: float
     samples: list[list[float]] = [[], []]
     with tempfile.TemporaryDirectory() as folder:
         counts = [Path(folder, name) for name in ("earlier", "now")]
-        async with _serving(load, checkouts[0], counts[0]) as earlier, _serving(load, checkouts[1], counts[1]) as now:
-            for number in range(-1, rounds):  # the first warms them up
-                turn = load.new_turn(scale * _ROUND_SHARE)
-                for server, taken in [(earlier, samples[0]), (now, samples[1])][:: -1 if number % 2 else 1]:
-                    taken.append((await turn(server))[0])
-            turn = load.new_turn(scale * _COUNTED_SHARE)
-            calls = [await _calls_of(turn, *pair) for pair in zip((earlier, now), counts, strict=True)]
-    ratios = [new / old for old, new in zip(*samples, strict=True)][1:]
-    return Result(load.unit, [median(taken[1:]) for taken in samples], calls, ratios)
+        for first in range(0, rounds, _ROUNDS_PER_START):
+            async with AsyncExitStack() as stack:
+                starts = map(partial(_serving, load), checkouts, counts)
+                servers = [await stack.enter_async_context(start) for start in starts]
+                warm_up = load.new_turn(scale * _ROUND_SHARE)
+                for server in servers:
+                    await warm_up(server)
+                for number in range(first, min(rounds, first + _ROUNDS_PER_START)):
+                    turn = load.new_turn(scale * _ROUND_SHARE)
+                    for at in (0, 1) if number % 2 else (1, 0):
+                        samples[at].append((await turn(servers[at]))[0])
+                turn = load.new_turn(scale * _COUNTED_SHARE)
+                calls = [await _calls_of(turn, *pair) for pair in zip(servers, counts, strict=True)]
+    ratios = [new / old for old, new in zip(*samples, strict=True)]
+    return Result(load.unit, list(map(median, samples)), calls, ratios)
 
 
 @asynccontextmanager

@@ -86,6 +86,7 @@ def create_api(fleet: Fleet, frontend: Frontend, storage: ResponseStorage) -> AS
 
     def with_head(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Litestar has no HEAD for a GET. In a copy of the scope, so that uvicorn still leaves the body out."""
+        scope["state"]["send"] = send
         return app(cast(Scope, {**scope, "method": "GET"}) if scope.get("method") == "HEAD" else scope, receive, send)
 
     return with_head

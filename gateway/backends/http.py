@@ -65,9 +65,10 @@ class HttpClient:
         request.extensions["timeout"] = {"connect": _CONNECT_SECONDS}
         try:
             async with aclosing(await self._transport.handle_async_request(request)) as response:
+                assert isinstance(response.stream, httpx.AsyncByteStream)
                 if response.status_code != 200:
-                    raise error_for(response.status_code, path, await _read_start(response.aiter_raw()))
-                return read(await _read_all(response.aiter_raw(), limit))
+                    raise error_for(response.status_code, path, await _read_start(response.stream))
+                return read(await _read_all(response.stream, limit))
         except _FAILURES as error:
             if self._trust:  # the server may have a new certificate, from an authority that the file has gained
                 with suppress(OSError):

@@ -75,7 +75,7 @@ class Vocabulary:
         return self.table[id_] if 0 <= id_ < self.size else _SPARE_ROW
 
     def join(self, ids: Iterable[int]) -> bytes:
-        return b"".join(map(self.bytes_of, ids))
+        return b"".join([self.table[id_] if 0 <= id_ < self.size else _SPARE_ROW for id_ in ids])
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.join(ids).decode(errors="replace")

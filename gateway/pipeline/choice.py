@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from functools import partial
 
 from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.fleet.served import ChatModel
-from gateway.formats.parse_options import HeldCall, ParseOptions
+from gateway.formats.grammar import conforms
+from gateway.formats.parse_options import ParseOptions
 from gateway.output.processor import OutputProcessor
 from gateway.pipeline.plan import Choice
-from gateway.routing.failover import FailoverStream, Restart
+from gateway.routing.failover import FailoverStream
 from gateway.routing.request import GenerationRequest
 from gateway.routing.slot import Slot
+from gateway.types.generation import Delta
 from gateway.types.update import Finish, ReplyTokens, Update
 
 Deliver = Callable[[Update], Awaitable[None]]
@@ -24,67 +26,67 @@ class ChoiceWriter:
 
     def __init__(self, model: ChatModel, caller: Caller, deliver: Deliver, choice: Choice) -> None:
         self._model, self._caller, self._record = model, caller, caller.record
-        self._deliver, self._choice = deliver, choice
-        self._stream: FailoverStream | None = None  # of the latest generation
+        self._send, self._choice, self._is_streamed = deliver, choice, choice.request.job.streamed
+        self._deliver = deliver  # of each generation's updates
         self._spent = 0  # tokens, in all generations
+        # Of the latest generation:
+        self._stream: FailoverStream | None = None
+        self._output: OutputProcessor | None = None
 
     async def run(self) -> Update:
         last, tokens = await self._write()
         assert last.finish is not None
         self._count_finish(last.finish)
         last = replace(last, finish=replace(last.finish, tokens=tokens))
-        if self._choice.request.job.streamed:
+        if self._is_streamed:
             self._record.has_streamed = True
-            await self._deliver(last)  # with the slot free again
+            await self._send(last)  # with the slot free again
         return last
 
     async def _write(self) -> tuple[Update, ReplyTokens]:
         """Gives the last update."""
-        output = await self._generate(self._choice.request, self._choice.parsing, self._deliver)
+        output = await self._generate(self._choice.request, self._choice.parsing)
         return output.take(), ReplyTokens(output.ids)
 
-    async def _generate(
-        self,
-        request: GenerationRequest,
-        parsing: ParseOptions,
-        deliver: Deliver,
-        conforms: Callable[[HeldCall], Awaitable[bool]] | None = None,
-    ) -> OutputProcessor:
-        """Delivers a stream's updates but the last, which stays in the processor. `conforms` judges held calls."""
-        record, counts_prompt = self._record, self._choice.counts_prompt and self._stream is None
-        output, first_token_at = None, 0.0
-        with Slot(self._model.scheduler, record) as slot:
-            self._stream = stream = FailoverStream(slot, self._model.prompter, request, record)
+    async def _generate(self, request: GenerationRequest, parsing: ParseOptions) -> OutputProcessor:
+        """Delivers a stream's updates but the last, which stays in the processor."""
+        counts_prompt = self._choice.counts_prompt and self._stream is None
+        self._request, self._parsing, self._output = request, parsing, None
+        with Slot(self._model.scheduler, self._record) as slot:
+            self._stream = stream = FailoverStream(slot, self._model.prompter, request, self._record)
             try:
-                async with aclosing(stream.deltas()) as deltas:
-                    async for delta in deltas:
-                        if isinstance(delta, Restart):
-                            output = None
-                            continue
-                        if output is None:
-                            output, first_token_at = self._new_output(request, parsing), time.monotonic()
-                        output.feed(delta, stream.budget)
-                        while conforms and (held := output.held_call):
-                            output.settle(held, is_valid=await conforms(held))
-                        if output.finish:
-                            break
-                        if request.job.streamed:
-                            record.has_streamed = True
-                            await deliver(output.take())
+                await stream.run(self)
             finally:
-                if counts_prompt and (output or stream.prompt_is_sent):  # also if the client left before any token
+                if counts_prompt and (self._output or stream.prompt_is_sent):  # also if the client left before a token
                     self._count_prompt(stream)
-                if output:
-                    self._count_tokens(stream, output.tokens, first_token_at)
-        assert output is not None
-        return output
+                if self._output:
+                    self._count_tokens(stream, self._output.tokens, self._first_token_at)
+        assert self._output is not None
+        return self._output
 
-    def _new_output(self, request: GenerationRequest, parsing: ParseOptions) -> OutputProcessor:
-        index, prompter, job, spent = self._choice.index, self._model.prompter, request.job, request.spent
-        prompt_ids = None if spent else request.ids
-        return OutputProcessor(
-            index, prompter, parsing, request.sampling.logprobs, prompt_ids, job.stop_loops, spent, job
+    async def read(self, delta: Delta) -> bool:
+        assert self._stream is not None
+        output = self._output or self._new_output()
+        output.feed(delta, self._stream.budget)
+        while self._parsing.checked_tools and (held := output.held_call):
+            schema = self._choice.grammars.arguments[held.handover.name]
+            output.settle(held, is_valid=await self._caller.run(partial(conforms, held.arguments, schema)))
+        if self._is_streamed and not output.finish:
+            self._record.has_streamed = True
+            await self._deliver(output.take())
+        return output.finish is not None
+
+    def restart(self) -> None:
+        self._output = None
+
+    def _new_output(self) -> OutputProcessor:
+        request, index, prompter = self._request, self._choice.index, self._model.prompter
+        job, logprobs, prompt_ids = request.job, request.sampling.logprobs, None if request.spent else request.ids
+        self._first_token_at = time.monotonic()
+        self._output = OutputProcessor(
+            index, prompter, self._parsing, logprobs, prompt_ids, job.stop_loops, request.spent, job
         )
+        return self._output
 
     def _count_prompt(self, stream: FailoverStream) -> None:
         metrics, usage = stream.replica.metrics, self._record.usage

@@ -37,7 +37,7 @@ def can_encode_inline(job: PoolingJob, model: EmbeddingModel) -> bool:
 
 def plan_batches(job: PoolingJob, model: EmbeddingModel, target: Target, record: RequestRecord) -> Plan[BatchRequest]:
     job = replace(job, input_type=_input_type(job.input_type, model, target))
-    encoder, unknown_id = model.encoder, model.tokenizer.vocabulary.unknown_id
+    encoder, unknown = model.encoder, {model.tokenizer.vocabulary.unknown_id}
     _require_sound_dimensions(job, model, encoder.pooler.dimensions)
     batches: list[list[ModelInput]] = []
     notices, total, room = set[Notice](), 0, 0
@@ -51,7 +51,7 @@ def plan_batches(job: PoolingJob, model: EmbeddingModel, target: Target, record:
         room -= len(each.ids)
         if each.is_truncated:
             notices.add("input_truncated")
-        if unknown_id in each.ids:
+        if not unknown.isdisjoint(each.ids):
             notices.add("characters_lost")
     if _lacks_prefix(job, model, encoder):
         notices.add("prefix_missing")

@@ -1,10 +1,11 @@
 """A request's way through the gateway, whichever endpoint it came by."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TypeVar
+
+from msgspec import Struct
 
 from gateway.access.caller import Caller
 from gateway.fleet.fleet import Fleet
@@ -45,7 +46,8 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
     model = for_task(model_for(fleet, target, record), ChatModel, "generate", asked.model or target.name)
     job = resolve(asked, model, target, record)
     record.sampling = job.sampling
-    async with _admit(model, caller):
+    async with _Admission(model, caller):
+        await caller.charge_request()
         job = await with_images(job, model, caller)
         plan = await caller.run(partial(make_plan, job, model, record.key), inline=can_plan_inline(job, model))
         record.notify(*plan.notices)
@@ -58,7 +60,8 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
 async def embed(fleet: Fleet, job: PoolingJob, caller: Caller, target: Target) -> list[PoolingResult]:
     record = caller.record
     model = for_task(model_for(fleet, target, record), EmbeddingModel, job.task, job.model)
-    async with _admit(model, caller):
+    async with _Admission(model, caller):
+        await caller.charge_request()
         plan = await caller.run(partial(plan_batches, job, model, target, record), inline=can_encode_inline(job, model))
         record.notify(*plan.notices)
         await caller.reserve_tokens(plan.prompt_tokens)
@@ -74,17 +77,19 @@ def model_for(fleet: Fleet, target: Target, record: RequestRecord) -> ServedMode
     return model
 
 
-@asynccontextmanager
-async def _admit(model: ServedModel, caller: Caller) -> AsyncIterator[None]:
+class _Admission(Struct):
     """Refuses before anything costly is done. Inside, a reload does not take the model's replicas away."""
-    model.require_verified()
-    model.scheduler.refuse_if_overloaded(caller.record.key)
-    model.open_requests += 1
-    try:
-        await caller.charge_request()
-        yield
-    finally:
-        model.open_requests -= 1
+
+    model: ServedModel
+    caller: Caller
+
+    async def __aenter__(self) -> None:
+        self.model.require_verified()
+        self.model.scheduler.refuse_if_overloaded(self.caller.record.key)
+        self.model.open_requests += 1
+
+    async def __aexit__(self, *_: object) -> None:
+        self.model.open_requests -= 1
 
 
 def _write_choice(model: ChatModel, caller: Caller, deliver: Deliver, choice: Choice) -> Awaitable[Update]:

@@ -15,8 +15,8 @@ from gateway.access.caller import Caller
 from gateway.config.reply_format import written
 from gateway.fleet.served import ChatModel
 from gateway.formats import writer
-from gateway.formats.grammar import NO_ARGUMENTS, conforms
-from gateway.formats.parse_options import Handover, HeldCall, ParseOptions
+from gateway.formats.grammar import NO_ARGUMENTS
+from gateway.formats.parse_options import Handover, ParseOptions
 from gateway.formats.parser import new_call_id
 from gateway.formats.syntax import CallSyntax
 from gateway.output.processor import OutputProcessor
@@ -185,9 +185,10 @@ class SteeredChoiceWriter(ChoiceWriter):
 
         async def deliver(update: Update) -> None:
             self._unsent.append(replace(update, parts=convert(update.parts)))
-            await self._deliver(self._take_unsent())
+            await self._send(self._take_unsent())
 
-        output = await self._generate(request, parsing, deliver, self._conforms)
+        self._deliver = deliver
+        output = await self._generate(request, parsing)
         assert output.finish is not None
         last = output.take()
         self._unsent.append(replace(last, parts=convert(last.parts)))
@@ -234,9 +235,6 @@ class SteeredChoiceWriter(ChoiceWriter):
             has_room = window.room_after(length) > 0
             return Budget(self._spent, "backend_limit" if has_room else "context_window")
         return None
-
-    async def _conforms(self, held: HeldCall) -> bool:
-        return await self._caller.run(partial(conforms, held.arguments, self._grammars.arguments[held.handover.name]))
 
     def _update(self, parts: list[Part]) -> Update:
         return Update(self._choice.index, parts, [], None, None)

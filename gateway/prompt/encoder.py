@@ -96,10 +96,10 @@ class Encoder:
 
     def encode_text(self, text: str) -> list[int]:
         """A typed marker stays text."""
-        if self._fast:
-            with suppress(ValueError):  # its regular expressions overflow on a million spaces
-                return self._fast(text)
-        return self._encode_standard(text)
+        try:
+            return (self._fast or self._encode_standard)(text)
+        except ValueError:  # the fast one's regular expressions overflow on a million spaces
+            return self._encode_standard(text)
 
     def _encode_standard(self, text: str) -> list[int]:
         if self._standard is None:

@@ -24,12 +24,7 @@ def fast_encoder(spec: TokenizerSpec) -> Encode | None:
         tokenizer = fastokens.Tokenizer.from_json_str(_with_explicit_split(spec).to_json())
     except ValueError:
         return None
-
-    def encode(text: str) -> list[int]:
-        ids: list[int] = tokenizer.encode(text).ids
-        return ids
-
-    return encode
+    return lambda text: tokenizer.encode(text).ids
 
 
 def _with_explicit_split(spec: TokenizerSpec) -> TokenizerSpec:

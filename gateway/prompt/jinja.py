@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gateway.prompt.limit import TextMeter
@@ -29,6 +29,8 @@ class _Environment(ImmutableSandboxedEnvironment):
         # `message.role` is most of what a template does, and Jinja reaches it through a caught exception.
         if type(obj) is dict and not hasattr(dict, attribute):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):  # most of the rest
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

@@ -30,7 +30,7 @@ class FastWordPiece:
         is_safe = len(text) <= _LONGEST_TEXT and not self._has_wrong_ascii(text)
         if is_safe and not text.isascii():
             characters = set(text.encode().translate(None, _ASCII).decode())
-            if len(self._right) + len(self._wrong) < _REMEMBERED_CHARACTERS:
+            if not characters <= self._right and len(self._right) + len(self._wrong) < _REMEMBERED_CHARACTERS:
                 self._try(list(characters - self._right - self._wrong)[:_TRIALS_PER_TEXT])
             is_safe = characters <= self._right
         return self._fast(text) if is_safe else self._reference(text)
@@ -60,11 +60,7 @@ def fast_wordpiece(spec: TokenizerSpec, reference: Encode) -> Encode | None:
     except (OSError, tokie.TokieError):
         return None
 
-    def fast(text: str) -> list[int]:
-        ids: list[int] = tokenizer.encode(text, add_special_tokens=False).ids
-        return ids
-
-    encode = FastWordPiece(fast, reference).encode
+    encode = FastWordPiece(lambda text: tokenizer.encode(text, add_special_tokens=False).ids, reference).encode
     texts = [*probes.TEXTS, "[UNK] [CLS] ##a a##b", *(letter * n for n in (100, 101) for letter in "aя")]
     texts += [f"{token.content}a{token.content} A {token.content.upper()}" for token in spec.added_tokens]
     return encode if all(encode(text) == reference(text) for text in texts) else None

@@ -1,8 +1,8 @@
 """Carries one generation to its end, across as many replicas as that takes."""
 
 import asyncio
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -28,8 +28,12 @@ _MOST_TOKENS_PER_PART, _SLOWEST_TOKEN_SECONDS = 16, 2
 _TOKENS_AROUND_IMAGE = 2  # some processors merge line breaks with those on either side of an image
 
 
-class Restart:
-    """The reply begins again on another replica. This happens only while the client has seen none of it."""
+class Reader(Protocol):
+    async def read(self, delta: Delta) -> bool:
+        """Gives whether the generation is over."""
+
+    def restart(self) -> None:
+        """It begins again on another replica. This happens only while the client has seen none of it."""
 
 
 class FailoverStream:
@@ -47,23 +51,18 @@ class FailoverStream:
         self._prompter = prompter
         self._request = request
         self._record = record
-        self._rest_here: GenerationRequest | None = None  # after an engine has stopped short of the budget
         self._written: list[int] = []
         self._count = 0
 
-    async def deltas(self) -> AsyncGenerator[Delta | Restart, None]:
+    async def run(self, reader: Reader) -> None:
         request, slot = self._request, self._slot
         attempts = resumes = 0
         while True:
             replica, count_before = await slot.take(request, resumes=bool(self._count)), self._count
             try:
-                async with aclosing(self._attempt(replica, request)) as deltas:
-                    async for delta in deltas:
-                        yield delta
-                if self._rest_here:
-                    request, self._rest_here = self._rest_here, None
-                    continue
-                failure = BackendError("the stream ended before its last event")
+                while rest := await self._attempt(replica, request, reader):
+                    request = rest
+                return
             except BackendError as error:
                 failure = error
             self.prompt_is_sent = False
@@ -78,10 +77,10 @@ class FailoverStream:
                 slot.raise_if_spent(attempts := attempts + 1, request, failure)
                 if self._count and not request.job.streamed:
                     self._written, self._count, request = [], 0, self._request
-                    yield Restart()
+                    reader.restart()
 
-    async def _attempt(self, replica: Replica, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        """One generation on one replica, with each delta validated and timed."""
+    async def _attempt(self, replica: Replica, request: GenerationRequest, reader: Reader) -> GenerationRequest | None:
+        """One generation on one replica. If that stops short of the budget and can go on, gives the rest."""
         generation, expected = self._begin(replica, request)
         validate, config = DeltaValidator(self._prompter, generation).validate, self._config
         is_first, self.prompt_is_sent = not self._count, True
@@ -104,9 +103,11 @@ class FailoverStream:
                     self._written += delta.ids
                     self._count += len(delta.ids) + delta.unreported
                     if delta.resumable and (rest := await self._rest_on(replica)):
-                        self._rest_here, delta = rest, replace(delta, finish=None)
-                    yield delta
+                        return None if await reader.read(replace(delta, finish=None)) else rest
+                    if await reader.read(delta):
+                        return None
                     watchdog.expect_within(config.token_timeout_seconds)
+        raise BackendError("the stream ended before its last event")
 
     def _begin(self, replica: Replica, request: GenerationRequest) -> tuple[Generation, int]:
         """The generation for this replica, and the prompt count that it should report."""

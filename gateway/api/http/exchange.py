@@ -52,6 +52,7 @@ class Exchange:
         self._send = send
         self._task = asyncio.current_task()
         self._watch: Callable[[Callable[[], None]], None] = scope["state"]["watch"]  # the connection's
+        self._send_body = scope["state"]["send"]  # uvicorn's own: Litestar's wrappers only look at the headers
         self._keeping_alive: asyncio.Task[None] | None = None
 
     def _well_formed(self, header: bytes, form: re.Pattern[bytes]) -> str | None:
@@ -141,7 +142,7 @@ class Exchange:
         self.waiting_since = time.monotonic()
         if events:
             self._silent_since = self.waiting_since
-        await self._send({"type": "http.response.body", "body": events, "more_body": more})
+        await self._send_body({"type": "http.response.body", "body": events, "more_body": more})
         self.waiting_since = None
 
     async def fail(self, error: ApiError) -> None:
