@@ -53,9 +53,10 @@ class Result(Struct, frozen=True):
 async def against(commit: str, workloads: Sequence[str], rounds: int, scale: float) -> Report:
     earlier, results = _exported(commit), {}
     for name in workloads:
-        progress(name)
         async with _load(name) as load:
-            results[name] = await _measure(load, [earlier, ROOT], rounds, scale)
+            # An agent's turns follow each other, so one round of them takes as long as ten of the others.
+            results[name] = await _measure(load, [earlier, ROOT], -(-rounds // 6) if name == "agent" else rounds, scale)
+        progress(f"{name}: {median(results[name].ratios):.3f}")
     old = earlier.name
     columns = ["", f"CPU µs, {old}", "CPU µs, now", "Ratio", "Middle half of rounds", f"Calls, {old}", "Calls, now"]
     rows = [[f"{name}, a {result.unit}", *result.row()] for name, result in results.items()]
