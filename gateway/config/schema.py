@@ -77,6 +77,7 @@ class ServerConfig(Section, frozen=True, kw_only=True):
     drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 120
     allow_anonymous: bool = False
     max_body_bytes: Positive = 8 * 2**20
+    max_held_bytes: Positive = 512 * 2**20
     client_timeout_seconds: Seconds = 60
     keepalive_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 15
     cors_origins: tuple[Text, ...] = ()
@@ -105,6 +106,12 @@ class ResponsesConfig(Section, frozen=True, kw_only=True):
     max_bytes: Positive = 128 * 2**20
 
 
+class TurnsConfig(Section, frozen=True, kw_only=True):
+    keep: bool = True
+    ttl_seconds: Annotated[float, Meta(gt=0, le=365 * 86_400)] = 3600
+    max_bytes: Positive = 128 * 2**20
+
+
 class KeyConfig(Section, frozen=True, kw_only=True):
     name: Text
     key: HeaderText | Annotated[tuple[HeaderText, ...], Meta(min_length=1)] | None = None
@@ -115,6 +122,8 @@ class KeyConfig(Section, frozen=True, kw_only=True):
     requests_per_minute: Positive | None = None
     tokens_per_minute: Positive | None = None
     priority: Priority = 0
+    cache_group: Text | None = None
+    metrics: bool = False
 
     def __post_init__(self) -> None:
         if sum(each is not None for each in (self.key, self.key_sha256, self.key_file)) != 1:
@@ -263,6 +272,7 @@ class Config(Section, frozen=True, kw_only=True):
     aliases: tuple[AliasConfig, ...] = ()
     keys: tuple[KeyConfig, ...] = ()
     responses: ResponsesConfig = ResponsesConfig()
+    turns: TurnsConfig = TurnsConfig()
     redis_url: Text | None = None
 
     def __post_init__(self) -> None:
