@@ -1,21 +1,27 @@
 """Who sent a request, and what it is charged: its key's requests and tokens a minute, with OpenAI's headers."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Literal, TypeVar
 
 from msgspec import Struct, field
 
 from gateway.access.buckets import Buckets, MemoryBuckets
 from gateway.access.executor import FairExecutor
-from gateway.config.schema import KeyConfig
+from gateway.access.held_bytes import HeldBytes
+from gateway.config.schema import KeyConfig, ServerConfig
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.record import RequestRecord
-from gateway.types.errors import ApiError, retry_after
+from gateway.types.deadline import Deadline, TooSlowError, current_deadline
+from gateway.types.errors import ApiError, invalid, retry_after
 
 T = TypeVar("T")
 _MINUTE = 60
 _FULL_DEBT = _MINUTE + 1e-6  # allows for rounding when many small costs are added up
 _NO_CEILING = 1e12
+_INLINE_SECONDS = 0.003
+_HOLDING_STEP = 2**16  # a request takes room in such steps, so that a growing reply seldom has to ask
 
 
 class KeyLimitError(ApiError):
@@ -30,6 +36,8 @@ class Resources(Struct, frozen=True):
 
     metrics: Metrics
     buckets: Buckets = field(default_factory=MemoryBuckets)
+    held: HeldBytes = field(default_factory=lambda: HeldBytes(ServerConfig().max_held_bytes))
+    cache_scopes: set[str] = set()  # of all keys
     executor: FairExecutor = field(default_factory=FairExecutor)
 
 
@@ -37,14 +45,49 @@ class Caller:
     """`key` is None on a gateway that has no keys."""
 
     def __init__(self, key: KeyConfig | None, record: RequestRecord, shared: Resources) -> None:
-        self.key, self.record, self._shared = key, record, shared
+        self.key, self.record, self.shared = key, record, shared
         if key:
             record.key, record.priority = key.name, key.priority
         self._is_charged, self._reserved = False, 0
+        self.held_bytes = self._unused = 0
+
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether some key is outside its `cache_group`."""
+        return self.key is not None and self.shared.cache_scopes != {self.key.cache_scope}
 
     async def run(self, work: Callable[[], T], *, inline: bool = False) -> T:
-        """On a thread, in this key's turn. `inline` is for work that costs less than a thread."""
-        return work() if inline else await self._shared.executor.run(self.record, work)
+        """On a thread, in this key's turn. `inline` work begins here, and again on a thread if it proves slow."""
+        if inline:
+            with suppress(TooSlowError):
+                return _within(Deadline(_INLINE_SECONDS), work)
+        deadline = Deadline()
+        try:
+            return await self.shared.executor.run(self.record, partial(_within, deadline, work))
+        except TooSlowError as error:
+            raise invalid("messages", f"{error} for this request. Shorten it", "template_timeout") from None
+        finally:
+            deadline.is_abandoned = True
+
+    def hold(self, size: int) -> None:
+        """Counts memory that the request keeps until it ends."""
+        self._unused -= size
+        if self._unused < 0:
+            size, held = max(-self._unused, _HOLDING_STEP), self.shared.held
+            if 2 * (self.held_bytes + size) > held.limit:
+                problem = f"The request needs more than half of the {held.limit} bytes of `server.max_held_bytes`."
+                raise ApiError(413, "request_too_large", problem)
+            if not held.take(self.record.key, size):
+                message = "This key's open requests hold all the memory that it may have. Send fewer at a time."
+                raise KeyLimitError(message, retry_after(1))
+            self.held_bytes, self._unused = self.held_bytes + size, self._unused + size
+            self.shared.metrics.held_bytes.inc(size)
+
+    def let_go(self) -> None:
+        if size := self.held_bytes:
+            self.held_bytes = self._unused = 0
+            self.shared.held.give_back(self.record.key, size)
+            self.shared.metrics.held_bytes.dec(size)
 
     async def charge_request(self) -> None:
         """Before the request's first costly step. It counts once, however many of those it has."""
@@ -59,19 +102,19 @@ class Caller:
                 raise KeyLimitError(message, {"x-should-retry": "false"})
             await self._spend("tokens", tokens, limit)
             self._reserved = tokens
-            self._shared.metrics.reserved.inc(tokens)
+            self.shared.metrics.reserved.inc(tokens)
 
     async def settle(self) -> None:
         """Charges the tokens used beyond those reserved, or refunds a prompt that no model read."""
         if self.key and (limit := self.key.tokens_per_minute) and (reserved := self._reserved):
             self._reserved, usage = 0, self.record.usage
-            self._shared.metrics.reserved.dec(reserved)
+            self.shared.metrics.reserved.dec(reserved)
             if owed := usage.prompt_tokens + usage.completion_tokens - reserved:
-                await self._shared.buckets.spend(self._bucket("tokens", limit), owed * _MINUTE / limit, _NO_CEILING)
+                await self.shared.buckets.spend(self._bucket("tokens", limit), owed * _MINUTE / limit, _NO_CEILING)
 
     async def _spend(self, unit: Literal["requests", "tokens"], amount: int, limit: int) -> None:
         cost, headers = amount * _MINUTE / limit, self.record.headers
-        spent, debt = await self._shared.buckets.spend(self._bucket(unit, limit), cost, _FULL_DEBT)
+        spent, debt = await self.shared.buckets.spend(self._bucket(unit, limit), cost, _FULL_DEBT)
         headers[f"x-ratelimit-limit-{unit}"] = str(limit)
         headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, int((_FULL_DEBT - debt) * limit / _MINUTE)))
         headers[f"x-ratelimit-reset-{unit}"] = f"{debt:.3f}s"
@@ -81,3 +124,11 @@ class Caller:
     def _bucket(self, unit: str, limit: int) -> str:
         """A debt is in seconds at one rate, so a new limit needs a new bucket."""
         return f"{unit}:{limit}:{self.record.key}"
+
+
+def _within(deadline: Deadline, work: Callable[[], T]) -> T:
+    before = current_deadline.set(deadline)
+    try:
+        return work()
+    finally:
+        current_deadline.reset(before)

@@ -2,21 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
+from functools import partial
+
+from msgspec import Raw
+from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Body
-from gateway.api.http.wire import error_body, event
+from gateway.api.http.wire import error_body, event, to_json
 from gateway.fleet.fleet import Fleet
 from gateway.pipeline.run import run_job
-from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 from gateway.types.job import Job, Usage
 from gateway.types.update import Update
 
+_INLINE_BYTES = 2**22  # a request that holds more may have a reply that takes milliseconds to write
+
 
 class Reply(ABC):
     """Writes updates in one protocol's format."""
+
+    keeps_stream = False  # its last event repeats all that came before
 
     @abstractmethod
     def whole(self, updates: list[Update], usage: Usage) -> object:
@@ -35,12 +42,6 @@ class Reply(ABC):
     def error_event(self, error: ApiError) -> bytes:
         return event(error_body(error))
 
-    def ending(self, job: Job, updates: list[Update], record: RequestRecord) -> object:
-        if job.streamed:
-            return self.last_events(record.usage)
-        record.headers |= self.headers(record.usage)
-        return self.whole(updates, record.usage)
-
 
 class GenerationBody(Body):
     def to_job(self, size: int) -> Job:
@@ -53,11 +54,22 @@ class GenerationBody(Body):
 async def serve_generation(shape: type[GenerationBody], fleet: Fleet, exchange: Exchange, caller: Caller) -> object:
     reply_id = caller.record.reply_id
     job, reply = await exchange.parse(caller, shape, lambda body, size: (body.to_job(size), body.new_reply(reply_id)))
-    return reply.ending(job, await run_for(job, reply, fleet, exchange, caller), caller.record)
+    return await ending_of(job, reply, await run_for(job, reply, fleet, exchange, caller), caller)
+
+
+async def ending_of(job: Job, reply: Reply, updates: list[Update], caller: Caller) -> object:
+    """A stream's last events, or the whole body."""
+    usage = caller.record.usage
+    if not job.streamed:
+        caller.record.headers |= reply.headers(usage)
+    write = partial(reply.last_events, usage) if job.streamed else lambda: Raw(to_json(reply.whole(updates, usage)))
+    return await caller.run(write, inline=caller.held_bytes <= _INLINE_BYTES)
 
 
 def run_for(job: Job, reply: Reply, fleet: Fleet, exchange: Exchange, caller: Caller) -> Awaitable[list[Update]]:
     """Runs the job. A stream is sent but for its last events."""
     if job.streamed:
         exchange.expect_stream(reply.error_event)
+    if reply.keeps_stream:
+        job = replace(job, keeps_stream=True)
     return run_job(fleet, job, caller, lambda update: exchange.stream(reply.events(update)))

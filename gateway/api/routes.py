@@ -18,6 +18,7 @@ from gateway.api.anthropic.errors import anthropic_error
 from gateway.api.anthropic.messages import CountRequest, MessagesRequest, count_tokens
 from gateway.api.http.exchange import SMALL_BODY_BYTES, Exchange
 from gateway.api.http.frontend import Frontend, Route, internal_error
+from gateway.api.http.origins import listed_origins
 from gateway.api.http.parsing import Body, Json
 from gateway.api.http.wire import ErrorFormat, error_body, openai_error
 from gateway.api.openai.chat import ChatRequest
@@ -69,12 +70,18 @@ def _keyed_routes(fleet: Fleet, frontend: Frontend, storage: ResponseStorage) ->
         post("/generate", "TGI's generation", GenerateRequest, tgi_error),
         post("/generate_stream", "TGI's stream", StreamRequest, tgi_error),
         Route("GET", "/info", "The model behind TGI's routes, and its limits", partial(info, fleet), errors=tgi_error),
-        Route("GET", "/admin/status", "Each replica's state, load and checks", partial(admin_status, fleet, frontend)),
+        Route(
+            "GET",
+            "/admin/status",
+            "Each replica's state, load and checks",
+            partial(admin_status, fleet, frontend),
+            is_polled=True,
+        ),
     ]
 
 
 def create_api(fleet: Fleet, frontend: Frontend, storage: ResponseStorage) -> ASGIApp:
-    origins = [origin.lower().removesuffix("/") for origin in frontend.config.cors_origins]
+    origins = listed_origins(frontend.config)
     keyed = [_handler_for(route, frontend) for route in _keyed_routes(fleet, frontend, storage)]
     app = Litestar(
         [*keyed, *health_routes(fleet, frontend, fleet.metrics), ui_routes(), openapi_route],

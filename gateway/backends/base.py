@@ -49,11 +49,15 @@ class BackendError(Exception):
 
     def __init__(self, summary: str, detail: object = "") -> None:
         super().__init__(f"{summary}: {str(detail)[:500]}" if str(detail) else summary)
-        self.summary = summary
+        self.summary, self.detail = summary, str(detail)[:500]
 
 
 class UnreachableError(BackendError):
     """The engine is gone."""
+
+
+class NotConnectedError(UnreachableError):
+    """It was gone already, and never got the request."""
 
 
 class StalledError(BackendError):
@@ -69,7 +73,7 @@ class OutOfSocketsError(BusyError):
 
 
 class RejectedError(BackendError):
-    """The engine calls the request invalid. Other replicas would too, so it is not retried."""
+    """The engine calls the request invalid. So would the other replicas of its backend."""
 
 
 class BackendContext(Struct, frozen=True):

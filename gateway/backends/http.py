@@ -13,7 +13,14 @@ import httpx
 import msgspec
 from httpx_aiohttp import AiohttpTransport
 
-from gateway.backends.base import BackendError, BusyError, OutOfSocketsError, RejectedError, UnreachableError
+from gateway.backends.base import (
+    BackendError,
+    BusyError,
+    NotConnectedError,
+    OutOfSocketsError,
+    RejectedError,
+    UnreachableError,
+)
 from gateway.types.errors import SetupError
 
 T = TypeVar("T")
@@ -157,7 +164,8 @@ def _translated(error: BaseException, when_lost: str) -> BackendError:
     for each in (error, error.__cause__):  # httpx wraps aiohttp's error
         if isinstance(each, OSError) and each.errno in _OUT_OF_SOCKETS:
             return OutOfSocketsError("this process cannot open another connection", os.strerror(each.errno or 0))
-    return UnreachableError(when_lost, str(error) or type(error).__name__)
+    is_unsent = isinstance(error, httpx.ConnectError | aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+    return (NotConnectedError if is_unsent else UnreachableError)(when_lost, str(error) or type(error).__name__)
 
 
 def error_for(status: int, path: str, body: bytes) -> BackendError:

@@ -77,7 +77,7 @@ class ServerConfig(Section, frozen=True, kw_only=True):
     drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 120
     allow_anonymous: bool = False
     max_body_bytes: Positive = 8 * 2**20
-    max_held_bytes: Positive = 512 * 2**20
+    max_held_bytes: Positive = 768 * 2**20
     client_timeout_seconds: Seconds = 60
     keepalive_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 15
     cors_origins: tuple[Text, ...] = ()
@@ -128,6 +128,10 @@ class KeyConfig(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if sum(each is not None for each in (self.key, self.key_sha256, self.key_file)) != 1:
             raise ValueError("give exactly one of `key`, `key_sha256` and `key_file`")
+
+    @property
+    def cache_scope(self) -> str:
+        return f"group {self.cache_group}" if self.cache_group else f"key {self.name}"
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models

@@ -1,5 +1,6 @@
 """A tokenizer as its file defines it, and the bytes that each id stands for."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -84,6 +85,14 @@ class Vocabulary:
         """Decodes a whole text, without the space that the tokenizer put before it."""
         text = self.decode(ids)
         return text.removeprefix(" ") if self.adds_space else text
+
+    def is_text(self, ids: Sequence[int], is_whole: bool) -> bool:
+        """Whether they decode with nothing replaced. What is not whole may end inside a character."""
+        try:
+            codecs.utf_8_decode(self.join(ids), "strict", is_whole)
+        except UnicodeDecodeError:
+            return False
+        return max(ids, default=0) < self.size
 
     def continues_character(self, id_: int) -> bool:
         return b"\x80" <= self.bytes_of(id_) < b"\xc0"

@@ -4,7 +4,7 @@ import codecs
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -17,6 +17,7 @@ from gateway.prompt.budget import Budget
 from gateway.prompt.prompter import Prompter
 from gateway.types.generation import Delta, Logprobs
 from gateway.types.job import JobOptions, Texts
+from gateway.types.notice import Notice
 from gateway.types.update import CallArguments, CallStart, Cut, Finish, Part, Text, TokenLogprob, Truncation, Update
 
 _new_decoder = codecs.getincrementaldecoder("utf-8")
@@ -41,6 +42,8 @@ class OutputProcessor:
         self.finish: Finish | None = None  # of this generation
         self.handover: Handover | None = None
         self.calls, self.has_broken_call = parsing.calls_before, False
+        self.has_end_token = False  # its last id
+        self.notices: set[Notice] = set()
         self._choice = choice
         self._parsing = parsing
         self._prompt_ids = prompt_ids
@@ -51,6 +54,7 @@ class OutputProcessor:
         self._top_logprobs = 0 if top_logprobs is None and options.lists_tokens else top_logprobs
         # Bytes, not pieces, so that a character may span tokens and an unfinished one spoils only itself.
         self._decode = _new_decoder("replace").decode
+        self._has_replacement = False
         self._begun_ids = () if spent else parsing.unfinished_ids
         for id_ in self._begun_ids:
             self._decode(self._vocabulary.bytes_of(id_))
@@ -62,8 +66,8 @@ class OutputProcessor:
         self._loops = LoopDetector(self._vocabulary.bytes_of) if stop_loops else None
         self._marker_characters = prompter.marker_characters
         self._ends = [0]  # where in the parser's text each token begins, and so where the one before it ends
-        self._parts: list[Any] = []  # of type Part, and HeldCall until it is settled
-        self._held_at: dict[int, int] = {}  # by a held call's index: the count of tokens at its end
+        self._parts: list[Part] = []
+        self._held: deque[tuple[Part | HeldCall, int]] = deque()  # from a held call on, each with the count of tokens
         self._unplaced: deque[tuple[int, int, TokenLogprob]] = deque()  # tokens that may yet be part of the answer
         if self._parser and top_logprobs is not None:
             self._parser.text_spans = []
@@ -115,19 +119,29 @@ class OutputProcessor:
         return self._taken_ids + self._ids
 
     @property
+    def text(self) -> str:
+        """Of a finished generation that is not parsed."""
+        assert self.finish is not None
+        text = self._vocabulary.decode(self.ids[:-1] if self.has_end_token else self.ids)
+        return text.partition(self.finish.stop_string)[0] if self.finish.stop_string else text
+
+    @property
     def held_call(self) -> HeldCall | None:
-        return next((part for part in self._parts if isinstance(part, HeldCall)), None)
+        return cast(HeldCall, self._held[0][0]) if self._held else None
 
     def settle(self, held: HeldCall, *, is_valid: bool) -> None:
         """Releases a held call, or ends the generation where that call's body began."""
         assert self._parsing.syntax is not None
-        at = self._parts.index(held)
+        _, count = self._held.popleft()
         if is_valid:
             start = CallStart(held.index, new_call_id(self._parsing.syntax), held.handover.name)
-            self._parts[at : at + 1] = [start, CallArguments(held.index, held.arguments)]
+            self._parts += [start, CallArguments(held.index, held.arguments)]
+            while self._held and not isinstance(part := self._held[0][0], HeldCall):
+                self._parts.append(part)
+                self._held.popleft()
         else:
-            del self._parts[at:]
-            self._forget_tokens_after(self._held_at[held.index])
+            self._held.clear()
+            self._forget_tokens_after(count)
             self.handover, self.calls = replace(held.handover, arguments=held.arguments), held.index
             self.finish = Finish("stop", None, self._reasoning_tokens())
 
@@ -155,7 +169,9 @@ class OutputProcessor:
     def _text_of(self, data: bytes) -> str:
         if self._strips_space and data:
             data, self._strips_space = data.removeprefix(b" "), False
-        return self._decode(data)
+        if "\ufffd" in (text := self._decode(data)):
+            self._has_replacement = True
+        return text
 
     def _write_plainly(self, ids: list[int]) -> None:
         self.tokens += len(ids)
@@ -222,13 +238,17 @@ class OutputProcessor:
                 self._add_text(stops.feed(part.text, may_stop) if stops else part.text)
             else:
                 self._add_text(stops.flush() if stops else "")
-                self._parts.append(part)
-                if isinstance(part, HeldCall):
-                    self._held_at[part.index] = self.tokens
+                self._append(part)
 
     def _add_text(self, text: str) -> None:
         if text:
-            self._parts.append(Text(text))
+            self._append(Text(text))
+
+    def _append(self, part: Part | HeldCall) -> None:
+        if self._held or isinstance(part, HeldCall):
+            self._held.append((part, self.tokens))
+        else:
+            self._parts.append(part)
 
     def _end_at(self, id_: int, logprobs: Logprobs | None) -> None:
         """A stop token counts, and is no part of the text unless the request named it and asked for that."""
@@ -236,7 +256,7 @@ class OutputProcessor:
         if options.includes_stop and id_ in options.sampling.stop_token_ids and id_ not in vocabulary.special_ids:
             self._write_singly([id_], [logprobs] if logprobs else None)
         else:
-            self.tokens += 1
+            self.tokens, self.has_end_token = self.tokens + 1, True
             self._ids.append(id_)
             if self._top_logprobs is not None:
                 token = describe(vocabulary, id_, vocabulary.decode([id_]), logprobs, self._top_logprobs)
@@ -247,6 +267,8 @@ class OutputProcessor:
         rest, unfinished = self._decode(b"", True), list[int]()
         if rest and cut_by:  # the model has not finished this character, so it is left to a continuation
             rest, unfinished = "", self._vocabulary.last_run([*self._begun_ids, *self.ids])
+        if (rest or self._has_replacement) and not self._vocabulary.is_text([*self._begun_ids, *self.ids], not cut_by):
+            self.notices.add("bytes_replaced")
         if parser is None:
             self._add([Text(rest)])
         else:

@@ -19,6 +19,7 @@ from gateway.types.generation import Delta
 from gateway.types.update import Finish, ReplyTokens, Update
 
 Deliver = Callable[[Update], Awaitable[None]]
+_INLINE_BYTES = 2**18  # describing more tokens and alternatives at once would hold up other streams
 
 
 class ChoiceWriter:
@@ -28,13 +29,16 @@ class ChoiceWriter:
         self._model, self._caller, self._record = model, caller, caller.record
         self._send, self._choice, self._is_streamed = deliver, choice, choice.request.job.streamed
         self._deliver = deliver  # of each generation's updates
+        self._slot = Slot(model.scheduler, caller.record)  # kept from one generation to the next
+        self._held_per_token = choice.request.job.held_per_token
         self._spent = 0  # tokens, in all generations
         # Of the latest generation:
         self._stream: FailoverStream | None = None
         self._output: OutputProcessor | None = None
 
     async def run(self) -> Update:
-        last, tokens = await self._write()
+        with self._slot:
+            last, tokens = await self._write()
         assert last.finish is not None
         self._count_finish(last.finish)
         last = replace(last, finish=replace(last.finish, tokens=tokens))
@@ -52,22 +56,31 @@ class ChoiceWriter:
         """Delivers a stream's updates but the last, which stays in the processor."""
         counts_prompt = self._choice.counts_prompt and self._stream is None
         self._request, self._parsing, self._output = request, parsing, None
-        with Slot(self._model.scheduler, self._record) as slot:
-            self._stream = stream = FailoverStream(slot, self._model.prompter, request, self._record)
-            try:
-                await stream.run(self)
-            finally:
-                if counts_prompt and (self._output or stream.prompt_is_sent):  # also if the client left before a token
-                    self._count_prompt(stream)
-                if self._output:
-                    self._count_tokens(stream, self._output.tokens, self._first_token_at)
-        assert self._output is not None
-        return self._output
+        self._stream = stream = FailoverStream(self._slot, self._model.prompter, request, self._record)
+        try:
+            await stream.run(self)
+        finally:
+            if counts_prompt and (self._output or stream.prompt_is_sent):  # also if the client left before a token
+                self._count_prompt(stream)
+            if self._output:
+                self._count_tokens(stream, self._output.tokens, self._first_token_at)
+        output = self._output
+        assert output is not None and output.finish is not None
+        self._record.notify(*output.notices)
+        schema = request.sampling.schema if output.finish.reason == "stop" else None
+        if schema is not None and not await self._caller.run(lambda: conforms(output.text, schema)):
+            self._record.notify("schema_broken")  # any engine's grammar can be wrong
+        return output
 
     async def read(self, delta: Delta) -> bool:
         assert self._stream is not None
         output = self._output or self._new_output()
-        output.feed(delta, self._stream.budget)
+        if size := self._held_per_token * len(delta.ids):
+            self._caller.hold(size)
+        if size > _INLINE_BYTES or delta.prompt_logprobs:
+            await self._caller.run(partial(output.feed, delta, self._stream.budget))
+        else:
+            output.feed(delta, self._stream.budget)
         while self._parsing.checked_tools and (held := output.held_call):
             schema = self._choice.grammars.arguments[held.handover.name]
             output.settle(held, is_valid=await self._caller.run(partial(conforms, held.arguments, schema)))
@@ -93,7 +106,9 @@ class ChoiceWriter:
         usage.prompt_tokens += stream.prompt_tokens
         metrics.prompt_tokens.inc(stream.prompt_tokens)
         if stream.cached_tokens:
-            usage.cached_tokens += stream.cached_tokens
+            # From an engine that has one cache for all keys, the count would confirm a guess at another key's text.
+            if "cache_salt" in stream.replica.backend.supported or not self._caller.has_neighbours:
+                usage.cached_tokens += stream.cached_tokens
             metrics.cached_tokens.inc(stream.cached_tokens)
 
     def _count_tokens(self, stream: FailoverStream, spent: int, began: float) -> None:

@@ -35,7 +35,7 @@ async def prompt_on(model: ServedModel, target: Target, asked: Job, caller: Call
         if isinstance(model, EmbeddingModel) and isinstance(asked.input, Texts):
             return Prompt(await caller.run(partial(uncut_ids, str(asked.input.prompts[0]), model, target)))
         chat = for_task(model, ChatModel, "generate", asked.model or target.name)
-        job = await with_images(resolve(asked, chat, target, caller.record), chat, caller)
+        job = await with_images(resolve(asked, chat, target, caller), chat, caller)
         prompt = await caller.run(lambda: next(make_prompts(job, chat, chat.prompt_limit(chat.outer_window))))
     except PromptTooLongError as error:
         message = f"has {error}, which is too far beyond the model's context to be counted"

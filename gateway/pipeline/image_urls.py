@@ -2,6 +2,7 @@
 
 import binascii
 import ssl
+from collections.abc import Callable
 from contextlib import aclosing
 from functools import cache
 from urllib.parse import unquote
@@ -61,7 +62,7 @@ def allowed_url(text: str, config: ImagesConfig, place: str, base: URL | None = 
     return url
 
 
-async def fetch(part: ImagePart, config: ImagesConfig, max_bytes: int) -> bytes:
+async def fetch(part: ImagePart, config: ImagesConfig, max_bytes: int, hold: Callable[[int], None]) -> bytes:
     url = allowed_url(part.url, config, part.place)
     try:
         # A transport has no cookies, proxies or redirects of its own.
@@ -69,7 +70,7 @@ async def fetch(part: ImagePart, config: ImagesConfig, max_bytes: int) -> bytes:
             for _ in range(1 + _MAX_REDIRECTS):
                 async with aclosing(await transport.handle_async_request(_request_for(url))) as response:
                     if response.status_code == 200:
-                        return await _read(response, max_bytes)
+                        return await _read(response, max_bytes, hold)
                     if not response.has_redirect_location:
                         raise not_fetched(part, f"its host answered {response.status_code}")
                     url = allowed_url(response.headers["location"], config, part.place, base=url)
@@ -87,12 +88,13 @@ def _request_for(url: URL) -> httpx.Request:
     return httpx.Request("GET", address, headers={"accept-encoding": "identity", "user-agent": "verbatim-gateway"})
 
 
-async def _read(response: httpx.Response, max_bytes: int) -> bytes:
+async def _read(response: httpx.Response, max_bytes: int, hold: Callable[[int], None]) -> bytes:
     """Nothing is unpacked, since a small body can unpack to gigabytes."""
     if int(response.headers.get("content-length", 0)) > max_bytes:
         raise TooManyBytesError
     body = bytearray()
     async for chunk in response.aiter_raw():
+        hold(len(chunk))
         body += chunk
         if len(body) > max_bytes:
             raise TooManyBytesError

@@ -6,6 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from gateway.access.caller import Caller
+from gateway.access.held_bytes import HeldBytes
 from gateway.config.schema import ImagesConfig
 from gateway.fleet.served import ChatModel
 from gateway.model.image_files import BadImageError, TooManyPixelsError, read_image
@@ -23,7 +24,7 @@ async def with_images(job: ResolvedJob, model: ChatModel, caller: Caller) -> Res
     config, placeholder = model.config.images, _require_vision(model, parts)
     model.image_counter.ready_replicas()  # nothing is fetched or decoded for a request that cannot be served
     files = await _files_of(parts, config, caller)
-    images = await caller.run(partial(_read_all, parts, files, placeholder, config))
+    images = await caller.run(partial(_read_all, parts, files, placeholder, config, caller.shared.held))
     counted = iter([await model.image_counter.counted(image, caller.record) for image in images])
     if any(part.wants_low_detail for part in parts):
         caller.record.notify("parameter_ignored")
@@ -59,9 +60,10 @@ async def _files_of(parts: list[ImagePart], config: ImagesConfig, caller: Caller
         try:
             if is_data_url(part.url):
                 files.append(await caller.run(partial(decode_data_url, part, room)))
+                caller.hold(len(files[-1]))
             else:
                 async with asyncio.timeout_at(deadline):
-                    files.append(await fetch(part, config, room))
+                    files.append(await fetch(part, config, room, caller.hold))
         except TooManyBytesError:
             raise _too_large(part, "bytes", config.max_bytes) from None
         except TimeoutError:
@@ -70,11 +72,13 @@ async def _files_of(parts: list[ImagePart], config: ImagesConfig, caller: Caller
     return files
 
 
-def _read_all(parts: list[ImagePart], files: list[bytes], placeholder: int, config: ImagesConfig) -> list[Image]:
+def _read_all(
+    parts: list[ImagePart], files: list[bytes], placeholder: int, config: ImagesConfig, held: HeldBytes
+) -> list[Image]:
     images, room = [], config.max_pixels
     for part, data in zip(parts, files, strict=True):
         try:
-            images.append(image := read_image(data, placeholder, room))
+            images.append(image := read_image(data, placeholder, room, held.borrowed))
         except TooManyPixelsError:
             raise _too_large(part, "pixels", config.max_pixels) from None
         except BadImageError as error:

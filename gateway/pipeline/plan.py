@@ -41,6 +41,7 @@ class Plan(Struct, Generic[Part], frozen=True):
     parts: list[Part]  # choices, or batches
     prompt_tokens: int
     notices: Notices
+    size: int  # roughly, in bytes of memory
 
 
 def can_plan_inline(job: ResolvedJob, model: ChatModel) -> bool:
@@ -64,7 +65,7 @@ def _has_nested_values(conversation: Conversation) -> bool:
 def make_plan(job: ResolvedJob, model: ChatModel, key_name: str | None) -> Plan[Choice]:
     _require_sound_sampling(job, model.prompter)
     grammars, sampling = grammars_for(job), job.sampling
-    prompts = prompts_that_fit(job, model, grammars)
+    prompts, size = prompts_that_fit(job, model, grammars)
     notices = [notice for prompt in prompts for notice in prompt.notices]
     if grammars.has_unenforced_tools:
         notices.append("strict_not_enforced")
@@ -76,7 +77,7 @@ def make_plan(job: ResolvedJob, model: ChatModel, key_name: str | None) -> Plan[
         notices.append("schema_relaxed")
         sampling = sampling.under(grammars.answer)
     chat, choices = job.input if isinstance(job.input, Conversation) else None, list[Choice]()
-    namespace = f"{job.adapter} {sampling.cache_salt}"  # engines cache these apart
+    namespace = f"{job.adapter} {job.cache_salt}"  # engines cache these apart
     for prompt in prompts:
         if not prompt.ids:
             raise invalid(job.prompt_parameter, "gives the model no token to begin from")
@@ -100,7 +101,7 @@ def make_plan(job: ResolvedJob, model: ChatModel, key_name: str | None) -> Plan[
         for number in range(job.choices_per_prompt):
             own = _with_own_seed(request, number)
             choices.append(Choice(len(choices), own, parsing, number == 0, prompt, grammars))
-    return Plan(choices, sum(prompt.length for prompt in prompts), tuple(notices))
+    return Plan(choices, sum(prompt.length for prompt in prompts), tuple(notices), size)
 
 
 def _require_sound_sampling(job: ResolvedJob, prompter: Prompter) -> None:

@@ -20,7 +20,7 @@ from gateway.types.pooling import Batch, ModelInput, PoolingJob, PoolingResult
 
 # A batch holds one slot of a replica. A larger request is several, so that it spreads, and other keys get turns.
 _BATCH_INPUTS, _BATCH_TOKENS = 64, 8192
-_MAX_REQUEST_TOKENS = 2**20
+_MAX_REQUEST_TOKENS, _ID_BYTES = 2**20, 48
 # The names that Cohere's, Jina's and NVIDIA's clients have for the two usual types.
 _INPUT_TYPES = {"search_query": "query", "search_document": "document", "passage": "document"}
 _FOREIGN_IDS = (
@@ -59,7 +59,7 @@ def plan_batches(job: PoolingJob, model: EmbeddingModel, target: Target, record:
     requests = [
         BatchRequest(batch=Batch(each, encoder.pooler.normalize, record.traceparent), **shared) for each in batches
     ]
-    return Plan(requests, total, tuple(notices))
+    return Plan(requests, total, tuple(notices), _ID_BYTES * total + 4 * encoder.pooler.dimensions * len(job.inputs))
 
 
 async def pool_batch(

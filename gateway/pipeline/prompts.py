@@ -16,26 +16,28 @@ from gateway.prompt.trim import trimmed_prompt
 from gateway.prompt.unfinished import with_unfinished_ids
 from gateway.types.conversation import Conversation
 from gateway.types.errors import invalid
-from gateway.types.job import ResolvedJob, Texts
+from gateway.types.job import LISTED_TOKEN_BYTES, ResolvedJob, Texts
 from gateway.types.prompt import Prompt
 
 # Each choice is sent with its own copy of the prompt and the sampling. These are rough bytes of memory.
-_MAX_REQUEST_BYTES = 128 * 2**20
-_ID_BYTES, _SENT_ID_BYTES, _SENT_BIAS_BYTES = 40, 12, 64
+MAX_REQUEST_BYTES = 128 * 2**20
+_ID_BYTES, _SENT_ID_BYTES, _SENT_BIAS_BYTES = 16, 12, 64
 _SENT_IMAGE_BYTES = 3  # for each byte of a file: as base64, and in the body
-_ECHOED_BYTES = 400  # for each token of an echoed prompt, and for each of its alternatives
 
 
-def prompts_that_fit(job: ResolvedJob, model: ChatModel, grammars: Grammars) -> list[Prompt]:
-    """Stops at the first prompt that no replica has room for, or that makes the whole request too large."""
+def prompts_that_fit(job: ResolvedJob, model: ChatModel, grammars: Grammars) -> tuple[list[Prompt], int]:
+    """Stops at the first prompt that no replica has room for, or that makes the whole request too large.
+
+    Also gives the memory that they take.
+    """
     window = model.outer_window
     sampling_bytes = _SENT_BIAS_BYTES * len(job.sampling.logit_bias or ())
     if job.choices_per_prompt > 1:
         sampling_bytes += 2 * max((len(msgspec.json.encode(schema)) for schema, _ in grammars.schemas), default=0)
     token_bytes = _SENT_ID_BYTES
     if job.echoes_prompt:
-        token_bytes += _ECHOED_BYTES * (1 + (job.sampling.prompt_logprobs or 0))
-    prompts, size = [], 0
+        token_bytes += LISTED_TOKEN_BYTES * (1 + (job.sampling.prompt_logprobs or 0))
+    prompts, size = list[Prompt](), 0
     try:
         for prompt in make_prompts(job, model, model.prompt_limit(window)):
             # On the replica that makes least of the images. The scheduler then picks one on which the prompt fits.
@@ -44,18 +46,18 @@ def prompts_that_fit(job: ResolvedJob, model: ChatModel, grammars: Grammars) -> 
                 raise PromptTooLongError(f"{tokens} tokens")
             sent = tokens * token_bytes + _text_bytes(prompt, model)
             size += tokens * _ID_BYTES + job.choices_per_prompt * (sent + sampling_bytes)
-            size += (job.choices_per_prompt - 1) * _SENT_IMAGE_BYTES * sum(len(each.data) for each in prompt.images)
-            if size > _MAX_REQUEST_BYTES:
+            size += job.choices_per_prompt * _SENT_IMAGE_BYTES * sum(len(each.data) for each in prompt.images)
+            if size > MAX_REQUEST_BYTES and (prompts or job.choices_per_prompt > 1 or job.echoes_prompt):
                 problem = (
                     "each choice carries its own copy of the prompt, its logprobs, the schema and `logit_bias`, and "
-                    f"together they would take more than {_MAX_REQUEST_BYTES >> 20} MiB. Ask for less in one request"
+                    f"together they would take more than {MAX_REQUEST_BYTES >> 20} MiB. Ask for less in one request"
                 )
                 raise invalid("n" if job.choices_per_prompt > 1 else job.prompt_parameter, problem)
             prompts.append(prompt)
     except PromptTooLongError as error:
         limits = (window.context_length, window.max_prompt_tokens) if window else (model.context_length, None)
         raise context_length_exceeded(str(error), job.prompt_parameter, *limits) from None
-    return prompts
+    return prompts, size
 
 
 def _text_bytes(prompt: Prompt, model: ChatModel) -> int:

@@ -1,17 +1,21 @@
 """Settles what a request left open: from its key, its alias's defaults, the model's, and generation_config.json."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.config.schema import Defaults
+from gateway.access.caller import Caller
+from gateway.config.schema import Defaults, KeyConfig
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel
+from gateway.pipeline.prompts import MAX_REQUEST_BYTES
 from gateway.telemetry.record import RequestRecord
 from gateway.types.conversation import Conversation
+from gateway.types.errors import invalid
 from gateway.types.generation import Sampling
-from gateway.types.job import Job, ResolvedJob
+from gateway.types.job import Job, ResolvedJob, Texts
 from gateway.types.settings import SamplingSettings
 
 _SETTINGS = SamplingSettings.__struct_fields__
@@ -19,12 +23,12 @@ _COLDEST = 1e-5  # below it, sampling is greedy
 _MIN_TEMPERATURE = 0.01  # as in vLLM. TGI divides the logits in float16, which overflows not far below
 
 
-def resolve(job: Job, model: ChatModel, target: Target, record: RequestRecord) -> ResolvedJob:
+def resolve(job: Job, model: ChatModel, target: Target, caller: Caller) -> ResolvedJob:
     config, fields = model.config, job.shared_fields()
     layers = [layer for layer in (target.defaults, config.defaults) if layer]
     if _first("generation_config", layers):
         layers.append(model.publisher_defaults)
-    fields["sampling"] = sampling = _sampling(job, layers, _priority(job, record))
+    fields["sampling"] = sampling = _sampling(job, layers, _priority(job, caller.record))
     if job.lists_tokens and sampling.logprobs is None and _gives_logprobs(model):
         fields["sampling"] = replace(sampling, logprobs=0)
     tools, fields["template_defaults"] = {}, None
@@ -32,14 +36,35 @@ def resolve(job: Job, model: ChatModel, target: Target, record: RequestRecord) -
         tools = {tool["function"]["name"]: tool for tool in job.input.tools or ()}
         fields |= _chat_defaults(job, job.input, layers) if layers else {}
     default_limit = None if job.max_tokens else _first("max_tokens", layers)
-    return ResolvedJob(
+    resolved = ResolvedJob(
         **fields,
         adapter=None if target.name == config.name else target.name,
+        cache_salt=_cache_salt(caller.key, sampling.cache_salt),
         stop_loops=config.stop_loops if job.stop_loops is None else job.stop_loops,
         configured_limit=min(filter(None, (default_limit, config.max_output_tokens)), default=None),
         tools=tools,
         needs_grammar=sampling.is_constrained or job.tool_choice.mode == "required",
     )
+    return _within_allowance(resolved, model, caller.key)
+
+
+def _within_allowance(job: ResolvedJob, model: ChatModel, key: KeyConfig | None) -> ResolvedJob:
+    """All choices together write at most a minute's tokens of their key, and as many as a request may hold."""
+    choices = job.choices_per_prompt * (len(job.input.prompts) if isinstance(job.input, Texts) else 1)
+    limits = [job.configured_limit]
+    if key and key.tokens_per_minute:
+        limits.append(max(1, key.tokens_per_minute // choices))
+    if job.held_per_token:
+        limits.append(most := MAX_REQUEST_BYTES // (choices * job.held_per_token))
+        if choices > 1 and job.max_tokens and most < min(job.max_tokens, model.context_length or job.max_tokens):
+            problem = f"{choices} such choices would take more than {MAX_REQUEST_BYTES >> 20} MiB until they are sent"
+            raise invalid("n", f"{problem}. Stream them, or ask for fewer, for at most {most} tokens or fewer logprobs")
+    return replace(job, configured_limit=min(filter(None, limits), default=None))
+
+
+def _cache_salt(key: KeyConfig | None, own: str | None) -> str | None:
+    """An engine's cache tells whether it has seen a text, so keys share it only within a `cache_group`."""
+    return hashlib.sha256(f"{own} {key.cache_scope}".encode()).hexdigest() if key else own
 
 
 def _priority(job: Job, record: RequestRecord) -> int:

@@ -44,13 +44,14 @@ async def run_pooling_job(fleet: Fleet, job: PoolingJob, caller: Caller) -> list
 async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, target: Target) -> list[Update]:
     record = caller.record
     model = for_task(model_for(fleet, target, record), ChatModel, "generate", asked.model or target.name)
-    job = resolve(asked, model, target, record)
+    job = resolve(asked, model, target, caller)
     record.sampling = job.sampling
     async with _Admission(model, caller):
         await caller.charge_request()
         job = await with_images(job, model, caller)
         plan = await caller.run(partial(make_plan, job, model, record.key), inline=can_plan_inline(job, model))
         record.notify(*plan.notices)
+        caller.hold(plan.size)
         await caller.reserve_tokens(plan.prompt_tokens)
         choices = _all_or_none(partial(_write_choice, model, caller, deliver), plan.parts, model)
         # With a task of its own, a token resumes only the coroutines below, and not the request's whole stack.
@@ -64,6 +65,7 @@ async def embed(fleet: Fleet, job: PoolingJob, caller: Caller, target: Target) -
         await caller.charge_request()
         plan = await caller.run(partial(plan_batches, job, model, target, record), inline=can_encode_inline(job, model))
         record.notify(*plan.notices)
+        caller.hold(plan.size)
         await caller.reserve_tokens(plan.prompt_tokens)
         batches = await _all_or_none(partial(pool_batch, job, model, record), plan.parts, model)
         return [result for batch in batches for result in batch]

@@ -1,7 +1,9 @@
 """Jinja as transformers sets it up for chat templates, in a sandbox."""
 
 import json
+from collections.abc import Sized
 from datetime import datetime
+from math import prod
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes, pass_context
@@ -11,7 +13,10 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gateway.prompt.limit import TextMeter
+from gateway.types.deadline import Deadline
 from gateway.types.errors import SetupError
+
+_MAX_REPEATED, _MAX_POWER = 2**24, 2**16
 
 
 class _GenerationTag(Extension):
@@ -25,6 +30,16 @@ class _GenerationTag(Extension):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """One such step cannot be interrupted, so it must be small."""
+        numbers = [abs(each) for each in (left, right) if isinstance(each, int)]
+        size = prod(len(each) if isinstance(each, Sized) else 1 for each in (left, right)) * prod(numbers)
+        if size > (_MAX_REPEATED if operator == "*" else _MAX_POWER) and (operator == "**" or len(numbers) < 2):
+            raise TemplateError(f"the result of `{operator}` is too large")
+        return super().call_binop(context, operator, left, right)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         # `message.role` is most of what a template does, and Jinja reaches it through a caught exception.
         if type(obj) is dict and not hasattr(dict, attribute):
@@ -56,16 +71,21 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def compile_template(source: str) -> tuple[Template, frozenset[str]]:
-    """Also gives the names of the variables that it reads."""
+    """Also gives the names of the variables that it reads. Each round of a loop, and each macro, checks `_deadline`."""
     environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _tojson
+    environment.filters["_check"] = Deadline.check
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     try:
         tree = environment.parse(source)
         variables = frozenset(node.name for node in tree.find_all(nodes.Name) if node.ctx == "load")
+        for repeated in list(tree.find_all((nodes.For, nodes.Macro))):
+            assert isinstance(repeated, nodes.For | nodes.Macro)
+            check = nodes.ExprStmt(nodes.Filter(nodes.Name("_deadline", "load"), "_check", [], [], None, None))
+            repeated.body.insert(0, check.set_lineno(repeated.lineno).set_environment(environment))
         return environment.from_string(tree), variables
     except TemplateSyntaxError as error:
         raise SetupError(f"chat template, line {error.lineno}: {error.message}") from None

@@ -14,6 +14,7 @@ from gateway.prompt.image_marks import as_parts, has_marks
 from gateway.prompt.jinja import compile_template
 from gateway.prompt.limit import NO_LIMIT, PromptLimit, PromptTooLongError, TextMeter
 from gateway.types.conversation import Conversation, Message, tool_call
+from gateway.types.deadline import Deadline, TooSlowError, current_deadline
 from gateway.types.errors import ApiError, invalid
 
 _CHATML = (
@@ -25,7 +26,7 @@ _CHATML = (
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now", "namespace", "range"}
-).union(_SPECIAL_TOKENS, ("_guard", "_json_meter"))
+).union(_SPECIAL_TOKENS, ("_guard", "_json_meter", "_deadline"))
 _USER = {"role": "user", "content": "Hi"}
 _EXCHANGE = Conversation([_USER, {"role": "assistant", "content": "Hello"}, _USER])
 _PROBE_TOOL = {
@@ -103,11 +104,12 @@ class ChatTemplate:
             "tools": tools or self._no_tools,
             "add_generation_prompt": conversation.add_generation_prompt,
             "_guard": guard,
+            "_deadline": current_deadline.get() or Deadline(),
             "_json_meter": TextMeter(limit),  # a template may collect JSON in a variable before it writes any
         }
         try:
             return TextMeter(limit).join((self._for_tools if tools else self._plain).generate(variables))
-        except PromptTooLongError:
+        except (PromptTooLongError, TooSlowError, MemoryError):
             raise
         except Exception as error:  # a template is a program, and fails as one on input that it did not expect
             problem = str(error).replace(guard, "")[:300]

@@ -2,8 +2,6 @@
 
 import asyncio
 
-from msgspec.structs import replace
-
 from gateway.backends.base import BackendError, StalledError
 from gateway.output.vectors import validate_vectors
 from gateway.prompt.limit import input_too_long
@@ -45,8 +43,6 @@ async def run_batch(scheduler: Scheduler, request: BatchRequest, record: Request
                 return await _attempt(slot, replica, request.batch, record)
             except BackendError as failure:
                 slot.fail(failure)
-                if isinstance(failure, StalledError):
-                    request = replace(request, timed_out_on=(*request.timed_out_on, replica))
                 slot.raise_if_spent(attempts := attempts + 1, request, failure)
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from gateway.backends.base import BackendError, StalledError
+from gateway.backends.base import BackendError
 from gateway.output.loops import FIRST_CHECK_TOKENS
 from gateway.output.validation import DeltaValidator
 from gateway.prompt.budget import Budget, budget_for
@@ -26,6 +26,11 @@ _TOKENS_PER_TIMEOUT = 30  # the pace that such a reply must keep, since no singl
 # A longer one comes in parts. Each has the timeout of one token, so a part has no more tokens than surely fit in that.
 _MOST_TOKENS_PER_PART, _SLOWEST_TOKEN_SECONDS = 16, 2
 _TOKENS_AROUND_IMAGE = 2  # some processors merge line breaks with those on either side of an image
+_KEPT_BY_ENGINE = ("seed", "frequency_penalty", "presence_penalty")  # their state is lost with a generation
+
+
+class _OtherPromptError(BackendError):
+    """The model did not get the prompt that it was sent."""
 
 
 class Reader(Protocol):
@@ -66,11 +71,10 @@ class FailoverStream:
             except BackendError as error:
                 failure = error
             self.prompt_is_sent = False
-            slot.fail(failure)
-            if isinstance(failure, StalledError) and self._count == count_before:
-                self._request = replace(self._request, timed_out_on=(*request.timed_out_on, replica))
-                request = replace(request, timed_out_on=self._request.timed_out_on)
+            slot.fail(failure, has_answered=self._count > count_before)
             if request.job.streamed and self._count > count_before:
+                if isinstance(failure, _OtherPromptError):
+                    raise as_api_error(failure, "What it has written answers that other prompt.")
                 attempts, resumes = 0, resumes + 1
                 request = await self._resumed(failure, resumes)
             else:
@@ -92,7 +96,7 @@ class FailoverStream:
                 async for delta in deltas:
                     validate(delta)
                     if expected and delta.prompt_tokens is not None:
-                        self._note_count(replica, generation, expected, delta.prompt_tokens)
+                        self._check_count(replica, generation, expected, delta.prompt_tokens)
                         expected = 0
                     if delta.cached_tokens and is_first:
                         self.cached_tokens = delta.cached_tokens
@@ -126,7 +130,12 @@ class FailoverStream:
         text = request.text if replica.backend.takes_text else None
         if text and text.neutralized:
             record.notify("markers_neutralized")
-        record.notify(*replica.backend.notices(request.sampling))
+        sampling = request.sampling
+        record.notify(*replica.backend.notices(sampling))
+        if written and any(map(sampling.uses, _KEPT_BY_ENGINE if self._count else _KEPT_BY_ENGINE[1:])):
+            record.notify("sampling_restarted")
+        if request.job.cache_salt and "cache_salt" in replica.backend.supported:
+            sampling = replace(sampling, cache_salt=request.job.cache_salt)
         is_short = self.budget.tokens <= (FIRST_CHECK_TOKENS if request.job.stop_loops else _WHOLE_REPLY_TOKENS)
         is_watched = request.job.streamed or bool(request.stop_strings) or request.may_end_early
         self.by_token = is_watched or not is_short or replica.config.in_process
@@ -136,7 +145,7 @@ class FailoverStream:
             images=request.images,
             text=text.text if text else None,
             max_tokens=self.budget.tokens - written,
-            sampling=request.sampling,
+            sampling=sampling,
             stop_ids=self._prompter.stop_ids,
             stop_strings=request.stop_strings if request.engine_may_stop else (),
             streamed=self.by_token,
@@ -146,11 +155,12 @@ class FailoverStream:
         )
         return generation, expected
 
-    def _note_count(self, replica: Replica, generation: Generation, ours: int, theirs: int) -> None:
-        if abs(ours - theirs) > _TOKENS_AROUND_IMAGE * len(generation.images):
+    def _check_count(self, replica: Replica, generation: Generation, ours: int, theirs: int) -> None:
+        is_dropped = generation.images and theirs <= len(generation.ids)
+        if is_dropped or abs(ours - theirs) > _TOKENS_AROUND_IMAGE * len(generation.images):
             self._slot.report_token_mismatch(replica, ours, theirs)
-        if generation.images and theirs <= len(generation.ids):
-            raise BackendError("the engine dropped the images")
+            problem = "dropped the images" if is_dropped else f"read {theirs} tokens in place of the prompt's {ours}"
+            raise _OtherPromptError(f"the engine {problem}")
         if generation.images and not self._count:
             self.prompt_tokens = theirs
 

@@ -20,12 +20,10 @@ class Request(Struct, frozen=True, kw_only=True):
     key_name: str | None = None
     spent: int = 0  # tokens that earlier generations of the same reply have written
     priority: int = 0  # the lowest goes first
-    timed_out_on: tuple[Replica, ...] = ()  # sent again, the prompt would take as long, and only add to their load
+    excluded: dict[Replica, str] = {}  # those that have had it, and would do no better again, each with the reason
 
     def refusal_by(self, replica: Replica) -> ApiError | None:
-        if replica in self.timed_out_on:
-            return invalid(None, "it has had this prompt, and gave no token within `first_token_timeout_seconds`")
-        return None
+        return invalid(None, self.excluded[replica]) if replica in self.excluded else None
 
     def has_full_room_on(self, replica: Replica) -> bool:
         return True

@@ -1,11 +1,15 @@
 """A request's hold on a replica, and what follows when that replica fails it."""
 
 import asyncio
+import time
 from typing import Self
+
+from msgspec.structs import replace
 
 from gateway.backends.base import (
     BackendError,
     BusyError,
+    NotConnectedError,
     OutOfSocketsError,
     RejectedError,
     StalledError,
@@ -18,6 +22,8 @@ from gateway.telemetry.logs import log
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError, invalid, too_many_requests
 
+_VERDICT_SECONDS = 3  # for the health checks that a failure sets off
+
 
 class Slot:
     """On one replica at a time. Leaving the `with` gives it back."""
@@ -27,6 +33,8 @@ class Slot:
         self._record = record
         self._replica: Replica | None = None
         self._tried: list[Replica] = []
+        self._excluded: dict[Replica, str] = {}
+        self._maybe_killed: set[Replica] = set()
         self._failure: BackendError | None = None
 
     def __enter__(self) -> Self:
@@ -36,7 +44,11 @@ class Slot:
         self._release()
 
     async def take(self, request: Request, *, resumes: bool = False) -> Replica:
-        """The replica that is held. After a failure, another one."""
+        """The replica that is held, if it suits. After a failure, another one."""
+        if self._excluded:
+            request = replace(request, excluded=self._excluded)
+        if self._replica and request.refusal_by(self._replica):
+            self._release()
         if self._replica is None:
             failure, self._failure = self._failure, None
             acquiring = self._take_over(request, failure, resumes) if failure else self.scheduler.acquire(request)
@@ -44,15 +56,25 @@ class Slot:
             self._record.backend = self._replica.name
         return self._replica
 
-    def fail(self, failure: BackendError) -> None:
+    def fail(self, failure: BackendError, *, has_answered: bool = False) -> None:
         """Gives the slot back. Raises if no other replica would do better."""
         assert self._replica is not None
         replica, self._failure = self._replica, failure
         self._release()
-        report_failure(self.scheduler, replica, failure, self._record)
         self._tried.append(replica)
+        if isinstance(failure, RejectedError):  # another backend may have other settings, or be another engine
+            alike = (each for each in self.scheduler.replicas if each.name == replica.name)
+            self._excluded |= dict.fromkeys(alike, "it has refused this request")
+            return
+        report_failure(self.scheduler, replica, failure, self._record)
+        if isinstance(failure, StalledError) and not has_answered:  # the prompt would take as long again
+            self._excluded[replica] = "it has had this prompt, and gave no token within `first_token_timeout_seconds`"
+        if not isinstance(failure, BusyError | NotConnectedError):
+            self._maybe_killed.add(replica)
 
     def raise_if_spent(self, attempts: int, request: Request, failure: BackendError) -> None:
+        if isinstance(failure, RejectedError):  # each backend is asked once, however many there are
+            return
         if attempts >= self.scheduler.config.max_attempts:
             raise as_api_error(failure, f"That was attempt {attempts} of {attempts}.{self._why_no_other(request)}")
 
@@ -67,6 +89,10 @@ class Slot:
 
     async def _take_over(self, request: Request, failure: BackendError, resumes: bool) -> Replica:
         tried, failed = self._tried, self._tried[-1]
+        if isinstance(failure, RejectedError) and not self.scheduler.can_serve(request):
+            raise _rejected(failure)
+        if await self._has_killed_two():
+            raise as_api_error(failure, "Two replicas died while they had this request, so it goes to no other.")
         if all(replica in tried for replica in self.scheduler.ready):
             await asyncio.sleep(0.1 * len(tried))  # only a second try is left, so give it a moment
         try:
@@ -78,7 +104,16 @@ class Slot:
         self._record.failovers += 1
         return replica
 
+    async def _has_killed_two(self) -> bool:
+        if len(self._maybe_killed) < 2:
+            return False
+        give_up_at = time.monotonic() + _VERDICT_SECONDS
+        while time.monotonic() < give_up_at and any(r.suspect and r.state == "ready" for r in self._maybe_killed):
+            await asyncio.sleep(0.05)
+        return sum(replica.status.health == "down" for replica in self._maybe_killed) >= 2
+
     def _why_no_other(self, request: Request) -> str:
+        request = replace(request, excluded=self._excluded)
         refusals = ((replica.name, request.refusal_by(replica)) for replica in self.scheduler.ready)
         return next((f" {name} is up but does not suit: {why.message}" for name, why in refusals if why), "")
 
@@ -88,11 +123,15 @@ def report_failure(scheduler: Scheduler, replica: Replica, failure: BackendError
     if isinstance(failure, OutOfSocketsError):
         raise too_many_requests(f"The gateway is overloaded: {failure}.", 1)
     if isinstance(failure, RejectedError):
-        raise invalid(None, f"The backend refused the request. {failure}", "backend_rejected")
-    _warn("backend_failed", replica, record, problem=failure.summary)
+        raise _rejected(failure)
+    _warn("backend_failed", replica, record, problem=failure.summary, detail=failure.detail)
     if not isinstance(failure, BusyError):
         replica.report_failure()
         scheduler.dispatch_waiting()
+
+
+def _rejected(failure: BackendError) -> ApiError:
+    return invalid(None, f"The backend refused the request. {failure}", "backend_rejected")
 
 
 def _warn(event: str, replica: Replica, record: RequestRecord, **fields: object) -> None:
@@ -107,5 +146,6 @@ def as_api_error(failure: BackendError, outcome: str) -> ApiError:
         status, code = 503, "backend_unreachable"
     elif isinstance(failure, StalledError):
         status, code = 504, "backend_timeout"
+    message = f"The backend failed: {failure.summary}. {outcome}"  # the engine's own words are for the log
     # The retries are spent. The SDK's own would multiply them.
-    return ApiError(status, code, f"The backend failed: {failure}. {outcome}", headers={"x-should-retry": "false"})
+    return ApiError(status, code, message, headers={"x-should-retry": "false"})

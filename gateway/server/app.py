@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gateway.access.buckets import Buckets, FileBuckets, MemoryBuckets, RedisBuckets
 from gateway.access.caller import Resources
+from gateway.access.held_bytes import HeldBytes
 from gateway.access.keys import Keyring
 from gateway.access.store import LocalStore, RedisStore, Store
 from gateway.api.http.frontend import Frontend
@@ -41,7 +42,7 @@ class App:
         if config.redis_url:
             self._store = RedisStore(config.responses, config.redis_url, self.metrics.redis_failures)
             buckets = RedisBuckets(config.redis_url, buckets, self.metrics.redis_failures)
-        self._shared = Resources(self.metrics, buckets)
+        self._shared = Resources(self.metrics, buckets, HeldBytes(config.server.max_held_bytes))
         self._keyring = Keyring.read(config.keys)
         self._count_keys_from_zero(config)
         self.certificate = Certificate(config.server.tls) if config.server.tls else None
@@ -86,6 +87,7 @@ class App:
 
     def _count_keys_from_zero(self, config: Config) -> None:
         names = Names(config.models, config.aliases)
+        self._shared.cache_scopes.update(key.cache_scope for key in config.keys)
         for key in config.keys or [None]:
             self.metrics.count_key_from_zero(key.name if key else NONE, names.reachable(key))
 

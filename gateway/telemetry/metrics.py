@@ -91,6 +91,7 @@ class Metrics:
         self.preemptions = counter("preemptions", "Generations that an in-process vLLM put back in its queue.", *where)
         self.queued = gauge("queued_requests", "Generations waiting for a replica.", "model", summed=True)
         self.open_requests = gauge("open_requests", "Requests that have not ended yet.", summed=True)
+        self.held_bytes = gauge("held_bytes", "Memory that open requests have been granted.", summed=True)
         self.reserved = gauge("reserved_tokens", "Tokens charged to keys' limits before they were used.", summed=True)
         self.duration = histogram("request_duration_seconds", "From arrival to the last byte.", _SECONDS)
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.", _SECONDS)

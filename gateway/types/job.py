@@ -10,6 +10,8 @@ from gateway.types.generation import Sampling, Schema
 from gateway.types.notice import Notices
 from gateway.types.settings import SamplingSettings
 
+_TOKEN_BYTES, LISTED_TOKEN_BYTES = 150, 400
+
 
 class ToolChoice(Struct, frozen=True):
     mode: Literal["auto", "required"] = "auto"
@@ -36,6 +38,7 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     stop_strings: tuple[str, ...] = ()
     includes_stop: bool = False  # the text keeps the stop string, or the stop token that the request named
     streamed: bool = False
+    keeps_stream: bool = False  # it is held until its end, as an unstreamed reply is
     echoes_prompt: bool = False  # the first update has the prompt's tokens
     lists_tokens: bool = False  # updates have each token, with its logprob if the model's engines give those
     tool_choice: ToolChoice = ToolChoice()
@@ -77,6 +80,7 @@ class ResolvedJob(JobOptions, frozen=True, kw_only=True):
     """As one model gets it: `sampling` is whole, and nothing is left to a default."""
 
     adapter: str | None
+    cache_salt: str | None  # the key's and the client's together, in hex. `sampling` has only the client's
     stop_loops: bool
     configured_limit: int | None
     template_defaults: dict[str, Any] | None  # variables that yield to those of `reasoning_effort`
@@ -86,6 +90,14 @@ class ResolvedJob(JobOptions, frozen=True, kw_only=True):
     @property
     def callable_tools(self) -> list[str]:
         return [self.tool_choice.only] if self.tool_choice.only else list(self.tools)
+
+    @property
+    def held_per_token(self) -> int:
+        """Rough bytes of memory for each token of the reply, until the request ends."""
+        if self.streamed and not self.keeps_stream:
+            return 0
+        listed = 0 if self.sampling.logprobs is None and not self.lists_tokens else 1 + (self.sampling.logprobs or 0)
+        return _TOKEN_BYTES + LISTED_TOKEN_BYTES * listed
 
     def schema_of(self, tool: str) -> Schema:
         schema: Schema = self.tools[tool]["function"].get("parameters", {})

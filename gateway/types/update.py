@@ -32,7 +32,7 @@ class CallArguments(Struct, frozen=True, gc=False):
 Part = Text | Reasoning | CallStart | CallArguments
 
 
-class TokenLogprob(Struct, frozen=True):
+class TokenLogprob(Struct, frozen=True, gc=False):
     id: int
     data: bytes
     text: str  # what it adds to the text before it: nothing, if it ends inside a character

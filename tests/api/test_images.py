@@ -328,3 +328,13 @@ def test_a_reply_to_a_dropped_image_is_never_given(site):
     wait_until(first_was_asked)
     assert site.gateway.events("backend_failed")[-1]["problem"] == "the engine dropped the images"
     site.first.drops = False
+
+
+def test_a_replica_that_drops_one_of_two_images_has_failed(start_gateway, cleanup, tmp_path):
+    folder = vision_folder(tmp_path)
+    first, second = (cleanup.enter_context(SeeingEngine(folder)) for _ in range(2))
+    backends = [first.backend(), second.backend(name="second", tier=1)]
+    gateway = start_gateway({"models": [{"name": "chat", "model": str(folder), "backends": backends}]})
+    gateway.wait_for_states("ready", "ready")
+    first.say("Red.", miscount=-8)
+    assert gateway.post(messages=[turn(RED, BLUE)], max_tokens=9).headers["x-gateway-backend"] == "second"

@@ -166,7 +166,7 @@ def test_ids_that_no_text_gives_end_the_reply_at_the_round(tight):
 def test_logprobs_that_are_not_the_models_own_get_a_notice(tgi, gateway, sampling, is_processed):
     response = gateway.post(**{"logprobs": True} | sampling)
     assert response.status_code == 200
-    assert response.headers.get("x-gateway-notice") == ("logprobs_processed" if is_processed else None)
+    assert ("logprobs_processed" in response.headers.get("x-gateway-notice", "")) == is_processed
 
 
 def test_a_reply_that_outgrows_max_input_tokens_ends_at_the_backends_limit(tgi, gateway):

@@ -1,5 +1,7 @@
 """What models really write, and replies that take several generations. SmolLM2 can write none of it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.pipeline.scripts import (
@@ -18,7 +20,8 @@ from tests.pipeline.scripts import (
     schema_of,
     spelt,
 )
-from tests.support.process import user
+from tests.support.folders import model_folder
+from tests.support.process import one_model, user, wait_until
 from tests.support.replies import error_of, in_both_modes, tool
 from tests.support.scripted import Script
 
@@ -287,3 +290,19 @@ def test_tools_that_are_not_proven_are_refused_and_the_rest_is_served(gateway, e
     found = {model["name"]: each for model in models for each in model["findings"] if each["check"] == "replies"}
     assert (found["unreadable"]["status"], found["keyed"]["status"]) == ("warning", "passed")
     assert '<|do|>[{"NAME": {"KEY": "VALUE"}}]<|done|>' in found["keyed"]["summary"]
+
+
+def test_a_reply_keeps_its_slot_between_its_generations(start_engine, start_gateway, tmp_path):
+    folder = model_folder(tmp_path, "qwen3", "Qwen3-0.6B")
+    engine = start_engine(folder)
+    gateway = start_gateway(one_model(engine.backend(max_concurrency=1), model=str(folder)))
+    behave(engine, {"assistant\n": THOUGHT + "Three"})
+    engine.frozen = True
+    with ThreadPoolExecutor(2) as threads:
+        steered = threads.submit(gateway.post, **JSON)
+        wait_until(lambda: engine.running)
+        other = threads.submit(gateway.post)
+        wait_until(lambda: gateway.metric("gateway_queued_requests"))
+        engine.frozen = False
+        assert (steered.result().status_code, other.result().status_code) == (200, 200)
+    assert [bool(schema_of(body)) for body in engine.requests] == [False, True, False]

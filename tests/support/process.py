@@ -20,7 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.needs import SMOLLM2
 
 _HELD = re.compile(
-    r"^(gateway_(?:in_flight_requests|queued_requests|open_requests|reserved_tokens)\b.*) (\S+)$", re.MULTILINE
+    r"^(gateway_(?:in_flight_requests|queued_requests|open_requests|reserved_tokens|held_bytes)\b.*) (\S+)$",
+    re.MULTILINE,
 )
 
 
@@ -113,7 +114,7 @@ class Gateway:
             assert not self.events("internal_error"), self.log_path.read_text()[-4000:]
 
     def assert_holds_nothing(self, seconds=15):
-        """Every slot, queue place and charge is back. It may take a moment to notice that a client has left."""
+        """Every slot, queue place, held byte and charge is back. Noticing that a client has left takes a moment."""
         deadline, held = time.monotonic() + seconds, "its metrics, which cannot be read"
         while self.process.poll() is None:
             with suppress(httpx.TransportError):  # it may be on its way out

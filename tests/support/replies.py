@@ -1,5 +1,7 @@
 """Reads chat replies, streamed or not, into one shape that can be compared."""
 
+import re
+
 from tests.support.process import stream_events
 
 
@@ -40,3 +42,10 @@ def _summary(deltas, last, usage):
         "truncation": last.get("truncation"),
         "usage": usage,
     }
+
+
+def notices_of(response):
+    """The header's value. A stream ends with it again, as a comment, if it has changed."""
+    assert response.status_code == 200, response.text
+    late = re.findall(r"^: x-gateway-notice: (.*)$", response.text, re.MULTILINE)
+    return late[-1] if late else response.headers.get("x-gateway-notice", "")

@@ -36,5 +36,12 @@ class ScriptedLlamaCpp(ScriptedEngine):
             return await send_raw(request, script)
         ids = [*self.encode(script.reply), self.end_id] if isinstance(script.reply, str) else script.reply
         events = [{"tokens": [id_], "tokens_predicted": count} for count, id_ in enumerate(ids, 1)]
-        events.append({"stop": True, "stop_type": "eos", "tokens_predicted": len(ids)})
+        events.append(
+            {
+                "stop": True,
+                "timings": {"cache_n": script.cached_tokens},
+                "stop_type": "eos",
+                "tokens_predicted": len(ids),
+            }
+        )
         return web.Response(body=b"".join(map(event, events)))

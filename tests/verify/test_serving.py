@@ -167,15 +167,15 @@ def test_a_tgi_whose_tokenizer_changes_is_quarantined_until_mended(cleanup, star
     assert gateway.post().headers["x-gateway-backend"] == "changing"
 
 
-def test_a_miscount_is_counted_and_sets_off_a_probe_which_alone_decides(cleanup, start_gateway, tokenizers):
+def test_a_miscount_fails_its_request_and_sets_off_a_probe_which_alone_decides(cleanup, start_gateway, tokenizers):
     ours, finer = tokenizers
     tgi = cleanup.enter_context(TgiServer(ours))
-    never = {"health_interval_seconds": 3600, "verify_interval_seconds": 3600}
+    never = {"health_interval_seconds": 3600, "verify_interval_seconds": 3600, "max_attempts": 1}
     gateway = start_gateway(one_model(tgi.backend(), model=ours, routing=never))
     one_round = len(tgi.shard_inputs) - 2  # of prefill probes; weights and grammar are asked only once
 
     tgi.say("Hello.", miscount=1)
-    gateway.chat()
+    assert gateway.post().status_code == 502
     wait_until(lambda: len(tgi.shard_inputs) >= 2 * one_round + 3, what="a second round of probes")
     assert gateway.metric("gateway_token_mismatches_total") == 1
 

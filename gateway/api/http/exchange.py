@@ -17,6 +17,7 @@ from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 
 SMALL_BODY_BYTES = 2**16  # parsing a larger one would hold up other streams
+_QUICKLY_SCANNED_BYTES = 2**20
 _TRACEPARENT = re.compile(rb"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _SAFE_IN_HEADERS = string.punctuation.replace("%", "")
 _REQUEST_ID = re.compile(rb"[\w.:/+=-]{1,128}")
@@ -78,12 +79,15 @@ class Exchange:
             problem = f"The body has the Content-Encoding `{encoding[:40].decode('latin-1')}`. Send it uncompressed."
             raise ApiError(415, "unsupported_content_encoding", problem, headers={"accept-encoding": "identity"})
         chunks: list[bytes] = []
-        declared, size, more = int(self.headers.get(b"content-length", 0)), 0, True
+        declared, size, held, more = int(self.headers.get(b"content-length", 0)), 0, 0, True
         while True:
             if max(size, declared) > limit:
                 raise ApiError(413, "request_too_large", f"The body is larger than the limit of {limit} bytes.")
             if max(size, declared) > SMALL_BODY_BYTES:
                 await caller.charge_request()
+            if (wanted := max(size, declared)) > held:
+                caller.hold(wanted - held)
+                held = wanted
             if not more:
                 break
             self.waiting_since = time.monotonic()
@@ -99,6 +103,9 @@ class Exchange:
     async def parse(self, caller: Caller, shape: type[B], translate: Callable[[B, int], T]) -> T:
         """What `translate` makes of the request and its size."""
         body, ignores = self.body, shape.ignores_unknown or self._config.unknown_parameters == "ignore"
+        self.body = b""
+        if len(body) > SMALL_BODY_BYTES:
+            caller.hold(await caller.run(lambda: _growth_in_parsing(body), inline=len(body) <= _QUICKLY_SCANNED_BYTES))
 
         def parse() -> T:
             return translate(shape.parse(body, self.record.notify if ignores else None), len(body))
@@ -174,6 +181,12 @@ class Exchange:
         """A comment for each header whose value has changed since the stream began."""
         changed = sorted(self._own_headers().items() - self._sent_headers.items())
         return b"".join(f": {name}: {value}\n\n".encode() for name, value in changed)
+
+
+def _growth_in_parsing(body: bytes) -> int:
+    """Roughly, in bytes. One wide character makes a whole string wide, and each value is an object."""
+    widening = 0 if body.isascii() and b"\\u" not in body else 3 * len(body)
+    return widening + 200 * min(body.count(b"{") + body.count(b"["), 250_000) + 40 * min(body.count(b","), 2_000_000)
 
 
 def _client_left() -> ApiError:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct
 
 from gateway.access.caller import Caller, Resources
+from gateway.access.held_bytes import out_of_memory
 from gateway.access.keys import Keyring
 from gateway.api.http.exchange import Exchange
+from gateway.api.http.origins import refuse_other_sites
 from gateway.api.http.parsing import Body
 from gateway.api.http.wire import ErrorFormat, openai_error
 from gateway.config.schema import ServerConfig
@@ -30,6 +32,7 @@ class Route(Struct, frozen=True):
     body: type[Body] | None = None
     errors: ErrorFormat = openai_error
     runs_model: bool = False  # only then does it get a span
+    is_polled: bool = False  # by the gateway's own page, so only its refusals are logged and counted
 
 
 class Frontend:
@@ -52,22 +55,23 @@ class Frontend:
         finally:
             self._open.remove(exchange)
             self._metrics.open_requests.dec()
-            if route.body:
+            if not (route.is_polled and record.status == 200):
                 record.publish(self._metrics)
             if tracing and span:
                 tracing.end(span, record)
 
     async def _answer(self, route: Route, exchange: Exchange) -> ApiError | None:
+        caller = None
         try:
             caller = Caller(self.keyring.authenticate(exchange.headers), exchange.record, self._shared)
-            try:
-                if route.body:
-                    if self.is_draining:
-                        raise _shutting_down()
-                    await exchange.read_body(caller)
-                ending = await route.handler(exchange, caller)
-            finally:
-                await caller.settle()  # before the client can ask again
+            if caller.key is None:
+                refuse_other_sites(exchange.headers, self.config)
+            if route.body:
+                if self.is_draining:
+                    raise _shutting_down()
+                await exchange.read_body(caller)
+            ending = await route.handler(exchange, caller)
+            await caller.settle()  # before the client can ask again
             await exchange.end(ending)
         except ApiError as error:
             error.__context__ = None
@@ -76,11 +80,16 @@ class Frontend:
             if exchange.interruption is None:
                 raise
             return exchange.interruption
+        except MemoryError:
+            return out_of_memory()
         except Exception as error:
             log_internal_error(error, id=exchange.record.id)
             return internal_error()
         finally:
             exchange.detach()
+            if caller:
+                caller.let_go()
+                await caller.settle()
         return None
 
     async def drop_stalled_clients(self) -> None:
