@@ -3,13 +3,14 @@
 A bucket is one number, the time at which it will be full again. Spending moves that time on.
 """
 
+import asyncio
 import time
 from pathlib import Path
 from typing import Protocol
 
 from prometheus_client import Counter
 
-from gateway.access.redis import RedisDownError, RedisScripts
+from gateway.access.redis import PREFIX, RedisDownError, RedisScripts
 
 _REDIS_TIMEOUT_SECONDS = 0.5
 _SPEND_SQL = """
@@ -83,13 +84,22 @@ class RedisBuckets:
     def __init__(self, url: str, fallback: Buckets, failures: Counter) -> None:
         self._redis = RedisScripts(url, _REDIS_TIMEOUT_SECONDS, failures)
         self._fallback = fallback
+        self._spending: set[asyncio.Task[tuple[bool, float]]] = set()
 
     async def spend(self, name: str, cost: float, ceiling: float) -> tuple[bool, float]:
+        # In a task of its own, or a client could escape the charge by leaving.
+        task = asyncio.create_task(self._spend(name, cost, ceiling))
+        self._spending.add(task)
+        task.add_done_callback(self._spending.discard)
+        return await asyncio.shield(task)
+
+    async def _spend(self, name: str, cost: float, ceiling: float) -> tuple[bool, float]:
         try:
-            spent, debt = await self._redis.run(_SPEND_LUA, [f"verbatim-gateway:{name}"], [cost, ceiling])
+            spent, debt = await self._redis.run(_SPEND_LUA, [PREFIX + name], [cost, ceiling])
         except RedisDownError:
             return await self._fallback.spend(name, cost, ceiling)
         return bool(spent), float(debt)
 
     async def close(self) -> None:
+        await asyncio.gather(*self._spending)
         await self._redis.close()
