@@ -1,115 +1,205 @@
-"""Where a key's stored responses are kept: in this process, in a file that its workers share, or in Redis.
+"""What is stored for a key, and the store in this process or in a file that its workers share.
 
 An entry lasts `ttl_seconds`. Beyond `max_bytes`, the owner that holds the most loses its oldest entries, so that one
 key cannot push out what the others have stored.
+
+An entry may have a history, which is a list of parts. Where an owner's histories begin alike, those parts are kept
+once, until the last entry that has them goes.
 """
 
 import asyncio
+import hashlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from prometheus_client import Counter
 
-from gateway.access.redis import RedisDownError, RedisScripts
-from gateway.config.schema import ResponsesConfig
 from gateway.telemetry.logs import log
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
 T = TypeVar("T")
-_TIMEOUT_SECONDS = 2
+TIMEOUT_SECONDS = 2
+PART_OVERHEAD = 200  # bytes that count for a part's name and links, since one request can have thousands of tiny parts
+
+History = Sequence[tuple[str, bytes]]
+
+
+def history_of(parts: Iterable[bytes]) -> History:
+    """Names each part by a hash of it and of all before it."""
+    digest, history = hashlib.sha256(), []
+    for part in parts:
+        digest.update(len(part).to_bytes(8))
+        digest.update(part)
+        history.append((f"#{digest.hexdigest()[:32]}", part))
+    return history
 
 
 class StoreUnavailableError(Exception):
     pass
 
 
-class Store(Protocol):
-    """An entry's name must never have been used before, and must not contain a colon."""
+class Retention(Protocol):
+    @property
+    def ttl_seconds(self) -> float: ...
 
-    async def put(self, owner: str, entries: Mapping[str, bytes]) -> bool:
-        """Gives whether there was room for all of them."""
+    @property
+    def max_bytes(self) -> int: ...
+
+
+class Store(ABC):
+    """An entry's name has no colon and no `#`. With `renew`, the time of an entry that is read begins again."""
+
+    def __init__(self, retention: Retention, evictions: Counter) -> None:
+        self._retention, self._evictions = retention, evictions
+
+    async def put(self, owner: str, entries: Mapping[str, bytes], history: History = ()) -> bool:
+        """Keeps all or none, and gives which. The last entry has the history. One that exists is replaced."""
+        size = sum(map(len, entries.values())) + sum(len(part) + PART_OVERHEAD for _, part in history)
+        if size > self._retention.max_bytes:
+            return False
+        is_kept, evicted = await self._put(owner, entries, history) if entries else (True, 0)
+        self._evictions.inc(evicted)
+        return is_kept
 
     async def get(self, owner: str, name: str, *, renew: bool) -> bytes | None:
-        """With `renew`, the entry's time begins again."""
+        return (await self.get_many(owner, [name], renew=renew))[0]
 
+    @abstractmethod
+    async def get_many(self, owner: str, names: Sequence[str], renew: bool) -> list[bytes | None]: ...
+
+    @abstractmethod
+    async def get_with_history(self, owner: str, name: str, *, renew: bool) -> tuple[bytes, bytes] | None:
+        """The entry, and its history's parts joined."""
+
+    @abstractmethod
     async def delete(self, owner: str, names: Sequence[str]) -> None: ...
 
+    @abstractmethod
     async def close(self) -> None: ...
+
+    @abstractmethod
+    async def _put(self, owner: str, entries: Mapping[str, bytes], history: History) -> tuple[bool, int]:
+        """Gives whether they are kept, and how many entries were evicted."""
 
 
 _TABLES = """
 PRAGMA synchronous = OFF;
-CREATE TABLE IF NOT EXISTS entries (owner TEXT, name TEXT, expires REAL, value BLOB, PRIMARY KEY (owner, name));
+PRAGMA secure_delete = ON;
+CREATE TABLE IF NOT EXISTS entries (
+  owner TEXT, name TEXT, expires REAL, last_part TEXT, value BLOB, PRIMARY KEY (owner, name)
+);
 CREATE INDEX IF NOT EXISTS by_age ON entries (expires);
 CREATE INDEX IF NOT EXISTS by_owner_and_age ON entries (owner, expires);
+CREATE INDEX IF NOT EXISTS by_last_part ON entries (owner, last_part);
+CREATE TABLE IF NOT EXISTS parts (owner TEXT, name TEXT, parent TEXT, value BLOB, PRIMARY KEY (owner, name));
+CREATE INDEX IF NOT EXISTS by_parent ON parts (owner, parent);
 CREATE TABLE IF NOT EXISTS usage (owner TEXT PRIMARY KEY, bytes INTEGER);
-CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN
-  INSERT INTO usage VALUES (new.owner, length(new.value))
+CREATE INDEX IF NOT EXISTS by_bytes ON usage (bytes);
+CREATE TABLE IF NOT EXISTS total AS SELECT 0 AS bytes;
+""" + "".join(
+    f"""
+CREATE TRIGGER IF NOT EXISTS {table}_{event} AFTER {event} ON {table} BEGIN
+  INSERT INTO usage VALUES ({row}.owner, {sign}(length({row}.value) + {overhead}))
   ON CONFLICT (owner) DO UPDATE SET bytes = bytes + excluded.bytes;
-END;
-CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON entries BEGIN
-  UPDATE usage SET bytes = bytes - length(old.value) WHERE owner = old.owner;
-END;
-"""
-_EVICT_SQL = """
-DELETE FROM entries WHERE rowid = (
+  UPDATE total SET bytes = bytes {sign} (length({row}.value) + {overhead});
+END;"""
+    for table, overhead in (("entries", 0), ("parts", PART_OVERHEAD))
+    for event, row, sign in (("INSERT", "new", "+"), ("DELETE", "old", "-"))
+)
+_NAMED = "owner = ? AND name = ?"
+_NEXT_TO_EVICT = """
+rowid = (
   SELECT rowid FROM entries WHERE owner = (SELECT owner FROM usage ORDER BY bytes DESC LIMIT 1) ORDER BY expires LIMIT 1
-) AND (SELECT sum(bytes) FROM usage) > ?
+) AND (SELECT bytes FROM total) > ?
 """
-_ENTRY = "owner = ? AND name = ?"
+_DROP_UNUSED_PART = """
+DELETE FROM parts WHERE owner = :owner AND name = :name
+AND NOT EXISTS (SELECT 1 FROM entries WHERE owner = :owner AND last_part = :name)
+AND NOT EXISTS (SELECT 1 FROM parts WHERE owner = :owner AND parent = :name)
+RETURNING parent
+"""
+_PARTS_FROM_LAST = """
+WITH RECURSIVE history (parent, value) AS (
+  SELECT last_part, x'' FROM entries WHERE owner = :owner AND name = :name
+  UNION ALL
+  SELECT parts.parent, parts.value FROM history JOIN parts ON parts.owner = :owner AND parts.name = history.parent
+) SELECT value FROM history
+"""
 
 
-class LocalStore:
+class LocalStore(Store):
     """SQLite, in memory unless workers share it. It has a thread of its own, since an entry can be megabytes."""
 
-    def __init__(self, config: ResponsesConfig, shared_folder: Path | None) -> None:
-        self._config = config
-        self._path = shared_folder / "responses.sqlite" if shared_folder else ":memory:"
+    def __init__(
+        self, retention: Retention, shared_folder: Path | None, evictions: Counter, file_name: str = "responses.sqlite"
+    ) -> None:
+        super().__init__(retention, evictions)
+        self._path = shared_folder / file_name if shared_folder else ":memory:"
         self._thread = ThreadPoolExecutor(1, "store")
         self._last_expiry: asyncio.TimerHandle | None = None
 
-    async def put(self, owner: str, entries: Mapping[str, bytes]) -> bool:
-        def insert(database: "Connection") -> bool:
-            expires = time.monotonic() + self._config.ttl_seconds
-            rows = [(owner, name, expires, value) for name, value in entries.items()]
-            database.executemany("INSERT INTO entries VALUES (?, ?, ?, ?)", rows)
-            while database.execute(_EVICT_SQL, (self._config.max_bytes,)).rowcount:
-                pass
-            return bool(database.execute(f"SELECT 1 FROM entries WHERE {_ENTRY}", rows[0][:2]).fetchall())
+    async def get_many(self, owner: str, names: Sequence[str], renew: bool) -> list[bytes | None]:
+        return await self._run(lambda database: [self._select(database, owner, name, renew) for name in names])
 
-        return await self._run(insert)
-
-    async def get(self, owner: str, name: str, *, renew: bool) -> bytes | None:
-        def select(database: "Connection") -> bytes | None:
-            if renew:
-                expires = time.monotonic() + self._config.ttl_seconds
-                database.execute(f"UPDATE entries SET expires = ? WHERE {_ENTRY}", (expires, owner, name))
-            rows = database.execute(f"SELECT value FROM entries WHERE {_ENTRY}", (owner, name)).fetchall()
-            return rows[0][0] if rows else None
+    async def get_with_history(self, owner: str, name: str, *, renew: bool) -> tuple[bytes, bytes] | None:
+        def select(database: "Connection") -> tuple[bytes, bytes] | None:
+            if (value := self._select(database, owner, name, renew)) is None:
+                return None
+            rows = database.execute(_PARTS_FROM_LAST, {"owner": owner, "name": name}).fetchall()
+            return value, b"".join(part for (part,) in reversed(rows))
 
         return await self._run(select)
 
     async def delete(self, owner: str, names: Sequence[str]) -> None:
-        rows = [(owner, name) for name in names]
-        await self._run(lambda database: database.executemany(f"DELETE FROM entries WHERE {_ENTRY}", rows).rowcount)
+        await self._run(lambda database: [_drop(database, _NAMED, owner, name) for name in names])
 
     async def close(self) -> None:
         if self._last_expiry:
             self._last_expiry.cancel()
         self._thread.shutdown(wait=False)
 
+    async def _put(self, owner: str, entries: Mapping[str, bytes], history: History) -> tuple[bool, int]:
+        def insert(database: "Connection") -> tuple[bool, int]:
+            first, last = next(iter(entries)), list(entries)[-1]
+            expires = time.monotonic() + self._retention.ttl_seconds
+            for name, value in entries.items():
+                _drop(database, _NAMED, owner, name)
+                last_part = history[-1][0] if history and name == last else None
+                database.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", (owner, name, expires, last_part, value))
+            for at, (name, value) in reversed(list(enumerate(history))):
+                row = (owner, name, history[at - 1][0] if at else None, value)
+                if not database.execute("INSERT INTO parts VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", row).rowcount:
+                    break  # it is there, and so are all before it
+            evicted = 0
+            while _drop(database, _NEXT_TO_EVICT, self._retention.max_bytes):
+                evicted += 1
+            if not database.execute(f"SELECT 1 FROM entries WHERE {_NAMED}", (owner, first)).fetchall():
+                return False, evicted + sum(_drop(database, _NAMED, owner, name) for name in entries)
+            return True, evicted
+
+        return await self._run(insert)
+
+    def _select(self, database: "Connection", owner: str, name: str, renew: bool) -> bytes | None:
+        if renew:
+            expires = time.monotonic() + self._retention.ttl_seconds
+            database.execute(f"UPDATE entries SET expires = ? WHERE {_NAMED}", (expires, owner, name))
+        rows = database.execute(f"SELECT value FROM entries WHERE {_NAMED}", (owner, name)).fetchall()
+        return rows[0][0] if rows else None
+
     async def _run(self, work: Callable[["Connection"], T]) -> T:
         loop = asyncio.get_running_loop()
         if self._last_expiry:
             self._last_expiry.cancel()
         # Each transaction removes expired entries. This timer runs an empty one, in case no further request comes.
-        self._last_expiry = loop.call_later(self._config.ttl_seconds + 1, self._thread.submit, self._transaction, bool)
+        delay = self._retention.ttl_seconds + 1
+        self._last_expiry = loop.call_later(delay, self._thread.submit, self._transaction, bool)
         return await loop.run_in_executor(self._thread, self._transaction, work)
 
     def _transaction(self, work: Callable[["Connection"], T]) -> T:
@@ -117,7 +207,7 @@ class LocalStore:
 
         try:
             with self._database as database:
-                database.execute("DELETE FROM entries WHERE expires <= ?", (time.monotonic(),))
+                _drop(database, "expires <= ?", time.monotonic())
                 return work(database)
         except sqlite3.OperationalError as error:  # a full disk, or a lock that another worker holds too long
             log.warning("store_failed", problem=str(error))
@@ -127,84 +217,15 @@ class LocalStore:
     def _database(self) -> "Connection":
         import sqlite3
 
-        database = sqlite3.connect(self._path, _TIMEOUT_SECONDS, isolation_level="IMMEDIATE")
+        database = sqlite3.connect(self._path, TIMEOUT_SECONDS, isolation_level="IMMEDIATE")
         database.executescript(_TABLES)
         return database
 
 
-# Beside the values there are two sorted sets: each owner's "SIZE NAME" by its expiry, and the owners by their bytes.
-_PRELUDE_LUA = """
-local usage, owner, ttl = KEYS[1], ARGV[1], tonumber(ARGV[2])
-local clock = redis.call('TIME')
-local now, milliseconds = clock[1] + clock[2] / 1e6, math.ceil(ttl * 1000)
-local function value_key(whose, name) return usage .. ':' .. name .. ':' .. whose end
-local function index_key(whose) return usage .. '-by:' .. whose end
-local function drop(whose, entry)
-  local size, name = string.match(entry, '(%d+) (.*)')
-  redis.call('DEL', value_key(whose, name))
-  if redis.call('ZREM', index_key(whose), entry) == 1 then redis.call('ZINCRBY', usage, -size, whose) end
-  return size
-end
-"""
-_PUT_LUA = """
-for at = 4, #ARGV, 2 do
-  local name, value = ARGV[at], ARGV[at + 1]
-  redis.call('SET', value_key(owner, name), value, 'PX', milliseconds)
-  redis.call('ZADD', index_key(owner), now + ttl + at / 1e6, #value .. ' ' .. name)
-  redis.call('ZINCRBY', usage, #value, owner)
-end
-local total = 0
-for _, whose in ipairs(redis.call('ZRANGE', usage, 0, -1)) do
-  for _, entry in ipairs(redis.call('ZRANGEBYSCORE', index_key(whose), 0, now, 'LIMIT', 0, 100)) do
-    drop(whose, entry)
-  end
-  if redis.call('EXISTS', index_key(whose)) == 0 then redis.call('ZREM', usage, whose) end
-  total = total + (redis.call('ZSCORE', usage, whose) or 0)
-end
-while total > tonumber(ARGV[3]) do
-  local whose = redis.call('ZREVRANGE', usage, 0, 0)[1]
-  local oldest = redis.call('ZRANGE', index_key(whose), 0, 0)[1]
-  if not oldest then break end
-  total = total - drop(whose, oldest)
-end
-return redis.call('EXISTS', value_key(owner, ARGV[4]))
-"""
-_GET_LUA = """
-local name, renew = ARGV[3], ARGV[4] == '1'
-local value = redis.call('GET', value_key(owner, name))
-if value and renew then
-  redis.call('PEXPIRE', value_key(owner, name), milliseconds)
-  redis.call('ZADD', index_key(owner), 'XX', now + ttl, #value .. ' ' .. name)
-end
-return value
-"""
-_DELETE_LUA = """
-for at = 3, #ARGV do drop(owner, redis.call('STRLEN', value_key(owner, ARGV[at])) .. ' ' .. ARGV[at]) end
-"""
-
-
-class RedisStore:
-    def __init__(self, config: ResponsesConfig, url: str, failures: Counter) -> None:
-        self._config = config
-        self._redis = RedisScripts(url, _TIMEOUT_SECONDS, failures)
-
-    async def put(self, owner: str, entries: Mapping[str, bytes]) -> bool:
-        pairs = (each for pair in entries.items() for each in pair)
-        return bool(await self._run(_PUT_LUA, owner, self._config.max_bytes, *pairs))
-
-    async def get(self, owner: str, name: str, *, renew: bool) -> bytes | None:
-        value: bytes | None = await self._run(_GET_LUA, owner, name, int(renew))
-        return value
-
-    async def delete(self, owner: str, names: Sequence[str]) -> None:
-        await self._run(_DELETE_LUA, owner, *names)
-
-    async def close(self) -> None:
-        await self._redis.close()
-
-    async def _run(self, script: str, owner: str, *rest: Any) -> Any:
-        arguments: list[Any] = [owner, self._config.ttl_seconds, *rest]
-        try:
-            return await self._redis.run(_PRELUDE_LUA + script, ["verbatim-gateway:stored"], arguments)
-        except RedisDownError:
-            raise StoreUnavailableError from None
+def _drop(database: "Connection", condition: str, *values: object) -> int:
+    """Removes entries, and the parts that only they had. Gives the number of entries."""
+    rows = database.execute(f"DELETE FROM entries WHERE {condition} RETURNING owner, last_part", values).fetchall()
+    for owner, part in rows:
+        while part and (dropped := database.execute(_DROP_UNUSED_PART, {"owner": owner, "name": part}).fetchall()):
+            part = dropped[0][0]
+    return len(rows)
