@@ -4,6 +4,7 @@ from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.api.http.exchange import SMALL_BODY_BYTES, Exchange
@@ -26,10 +27,12 @@ async def create_response(storage: ResponseStorage, fleet: Fleet, exchange: Exch
         await caller.charge_request()  # a few bytes of request can load megabytes
     input_ = await storage.resolve(record, request.previous_response_id, request.items, size)
     is_stored = request.store is not False and storage.is_on
+    if is_stored or input_.image_digests:
+        record.image_digests = input_.image_digests
 
     def translate() -> tuple[Job, ResponseReply]:
         tools = Toolset(request.tools)
-        job = request.job_for(input_, tools)
+        job = replace(request.job_for(input_, tools), preferred_model=input_.model)
         return job, ResponseReply(record, request.echoed_fields(tools) | {"store": is_stored}, tools)
 
     job, reply = await caller.run(translate, inline=input_.size <= SMALL_BODY_BYTES)
@@ -39,7 +42,7 @@ async def create_response(storage: ResponseStorage, fleet: Fleet, exchange: Exch
     whole = None if job.streamed else reply.whole(updates, record.usage)
     if is_stored:  # before the client can know that the reply is complete
         response = reply.final(record.usage)
-        if not await storage.save(record, response, input_, request.continue_final_message):
+        if not (storage.is_on and await storage.save(record, response, input_, request.continue_final_message)):
             response["store"] = False
             record.notify("response_not_stored")
     return whole or reply.last_events(record.usage)
@@ -59,13 +62,13 @@ async def get_response(storage: ResponseStorage, exchange: Exchange, caller: Cal
     id_ = await _id_of(exchange, caller)
     if convert(exchange.query, _Retrieval, strict=False).stream:
         raise unsupported("stream", "a stored response is complete, and comes as one body")
-    return (await storage.load(caller.record, id_)).response
+    return await storage.response(caller.record, id_)
 
 
 async def list_input_items(storage: ResponseStorage, exchange: Exchange, caller: Caller) -> Json:
     id_ = await _id_of(exchange, caller)
-    page, stored = convert(exchange.query, _Page, strict=False), await storage.load(caller.record, id_)
-    return _page_of(await caller.run(partial(listed_items, stored.input, id_)), page)
+    page, items = convert(exchange.query, _Page, strict=False), await storage.input_items(caller.record, id_)
+    return _page_of(await caller.run(partial(listed_items, items, id_)), page)
 
 
 async def delete_response(storage: ResponseStorage, exchange: Exchange, caller: Caller) -> Json:

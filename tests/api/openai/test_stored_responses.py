@@ -4,6 +4,7 @@ from pathlib import Path
 import openai
 import pytest
 import redis
+from prometheus_client import Counter
 
 from gateway.access.executor import FairExecutor
 from gateway.access.store import LocalStore
@@ -170,12 +171,27 @@ def test_a_response_too_large_to_store_says_so_and_evicts_nothing(keyed):
 
 async def test_nothing_is_kept_of_a_response_that_found_room_only_in_part():
     config = Config(models=(), responses=ResponsesConfig(max_bytes=1000))
-    store = LocalStore(config.responses, None)
+    store = LocalStore(config.responses, None, Counter("evictions", "", registry=None))
     storage, record = ResponseStorage(store, config, FairExecutor()), RequestRecord(PATH, key="ada")
     await store.put("bob", {"other": b"." * 400})
     response = {"id": f"resp_{record.reply_id}", "output": [{"id": f"msg_{record.reply_id}0", "text": "." * 300}]}
     assert not await storage.save(record, response, ResolvedInput([], [], 0), False)
+    assert await store.get("bob", "other", renew=False)
     assert await store.get("ada", response["id"], renew=False) is None
+    await store.close()
+
+
+async def test_a_fallback_stands_in_for_one_turn_of_a_conversation():
+    config, previous = Config(models=()), None
+    store = LocalStore(config.responses, None, Counter("evictions", "", registry=None))
+    storage = ResponseStorage(store, config, FairExecutor())
+    turns = [("a", set(), None), ("spare", {"model_fallback"}, "a"), ("b", set(), "a"), ("b", set(), "b")]
+    for answering, notices, preferred in turns:
+        record = RequestRecord(PATH, served_name=answering, notices=notices)
+        input_ = await storage.resolve(record, previous, user("Hi"), 0)
+        assert input_.model == preferred
+        previous = f"resp_{record.reply_id}"
+        assert await storage.save(record, {"id": previous, "output": []}, input_, False)
     await store.close()
 
 
