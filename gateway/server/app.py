@@ -9,7 +9,8 @@ from gateway.access.buckets import Buckets, FileBuckets, MemoryBuckets, RedisBuc
 from gateway.access.caller import Resources
 from gateway.access.held_bytes import HeldBytes
 from gateway.access.keys import Keyring
-from gateway.access.store import LocalStore, RedisStore, Store
+from gateway.access.redis_store import RedisStore
+from gateway.access.store import LocalStore, Store
 from gateway.api.http.frontend import Frontend
 from gateway.api.openai.response_storage import ResponseStorage
 from gateway.api.routes import create_api
@@ -38,10 +39,11 @@ class App:
         self.fleet = Fleet(self.metrics, config.server.workers)
         self._tracing = _tracing(config.server.otlp_endpoint)
         buckets: Buckets = FileBuckets(shared_folder) if shared_folder else MemoryBuckets()
-        self._store: Store = LocalStore(config.responses, shared_folder)
+        self._store: Store = LocalStore(config.responses, shared_folder, self.metrics.evictions)
         if config.redis_url:
-            self._store = RedisStore(config.responses, config.redis_url, self.metrics.redis_failures)
-            buckets = RedisBuckets(config.redis_url, buckets, self.metrics.redis_failures)
+            failures = self.metrics.redis_failures
+            self._store = RedisStore(config.responses, config.redis_url, failures, self.metrics.evictions)
+            buckets = RedisBuckets(config.redis_url, buckets, failures)
         self._shared = Resources(self.metrics, buckets, HeldBytes(config.server.max_held_bytes))
         self._keyring = Keyring.read(config.keys)
         self._count_keys_from_zero(config)
