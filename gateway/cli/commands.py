@@ -58,6 +58,7 @@ def serve(path: Path | None, host: str | None, port: int | None, **flags: str | 
 
     With neither, it serves SmolLM2-135M-Instruct on the embedded engine.
     """
+    from gateway.access.redis import require_usable_redis
     from gateway.server import process
     from gateway.server.credentials import check_credentials
     from gateway.telemetry.logs import configure_logging
@@ -72,6 +73,8 @@ def serve(path: Path | None, host: str | None, port: int | None, **flags: str | 
         config = config_from({"server": address, "models": [_model_entry(flags, DEFAULT_KIND)]}, Path.cwd())
     check_credentials(config)
     configure_logging()
+    if config.redis_url:
+        require_usable_redis(config.redis_url)
     listener = process.listen(config.server)
     if config.server.workers > 1:
         from gateway.server.workers import run_workers
