@@ -52,7 +52,7 @@ class Fleet:
 
     def targets_of(self, job: Job, key: KeyConfig | None) -> list[Target]:
         """The model that gets the job, then its fallbacks. Token ids never reach another vocabulary."""
-        targets = self.names.resolve(job.model, key, job.input)
+        targets = self.names.resolve(job.model, key, job.input, job.preferred_model)
         if targets[0].alias is None or (parameter := job.ids_parameter) is None:
             return targets
         if parameter != "unfinished_ids":  # a continuation goes to the model that wrote them

@@ -74,7 +74,9 @@ class Names:
             return [Target(target, self._models[target], alias) for target, weight in alias.weights.items() if weight]
         return [Target(name, self._models[name])] if name in self._models else []
 
-    def resolve(self, name: str, key: KeyConfig | None, request_input: object = None) -> list[Target]:
+    def resolve(
+        self, name: str, key: KeyConfig | None, request_input: object = None, preferred: str | None = None
+    ) -> list[Target]:
         """The target that gets the request, then the fallbacks that the key may use. The input decides a split."""
         name = name or self._default(key)
         targets = self.targets(name)
@@ -83,6 +85,7 @@ class Names:
         alias = targets[0].alias
         if alias is None:
             return targets
+        targets = [target for target in targets if target.name == preferred] or targets
         first = targets[0] if len(targets) == 1 else _target_for(request_input, alias, targets)
         fallbacks = [each for each in alias.fallbacks if each != first.name and (key is None or key.allows(each))]
         return [first, *(Target(each, self._models[each], alias) for each in fallbacks)]

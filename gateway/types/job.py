@@ -55,6 +55,7 @@ class Job(JobOptions, frozen=True, kw_only=True):
     """As the client gave it."""
 
     model: str
+    preferred_model: str | None = None  # which side of a split, if `model` still leads to it
     settings: SamplingSettings = SamplingSettings()
     stop_loops: bool | None = None  # None: as the model is configured
     priority: int | None = None  # None: the key's
