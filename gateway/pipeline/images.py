@@ -1,6 +1,7 @@
 """Loads a job's images within the model's limits, and has them counted, before its prompt is made."""
 
 import asyncio
+import hashlib
 from functools import partial
 
 from msgspec.structs import replace
@@ -24,6 +25,11 @@ async def with_images(job: ResolvedJob, model: ChatModel, caller: Caller) -> Res
     config, placeholder = model.config.images, _require_vision(model, parts)
     model.image_counter.ready_replicas()  # nothing is fetched or decoded for a request that cannot be served
     files = await _files_of(parts, config, caller)
+    if (seen := caller.record.image_digests) is not None:
+        found = await caller.run(lambda: [hashlib.sha256(file).hexdigest()[:32] for file in files])
+        if found[: len(seen)] != seen:
+            caller.record.notify("image_changed")
+        seen += found[len(seen) :]
     images = await caller.run(partial(_read_all, parts, files, placeholder, config, caller.shared.held))
     counted = iter([await model.image_counter.counted(image, caller.record) for image in images])
     if any(part.wants_low_detail for part in parts):

@@ -37,6 +37,7 @@ class RequestRecord(Struct):
     finish_reasons: list[str] = field(default_factory=list)
     truncation: object = None
     notices: set[Notice] = field(default_factory=set)
+    image_digests: list[str] | None = None  # of a stored conversation's images in their order, as first seen
     has_streamed: bool = False  # the client has been sent a part of a reply
     headers: dict[str, str] = field(default_factory=dict)
 
