@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from gateway.access.buckets import Buckets, MemoryBuckets
 from gateway.access.executor import FairExecutor
 from gateway.access.held_bytes import HeldBytes
+from gateway.access.sealed_store import SealedStore
 from gateway.config.schema import KeyConfig, ServerConfig
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.record import RequestRecord
@@ -38,6 +39,7 @@ class Resources(Struct, frozen=True):
     buckets: Buckets = field(default_factory=MemoryBuckets)
     held: HeldBytes = field(default_factory=lambda: HeldBytes(ServerConfig().max_held_bytes))
     cache_scopes: set[str] = set()  # of all keys
+    turns: SealedStore | None = None
     executor: FairExecutor = field(default_factory=FairExecutor)
 
 

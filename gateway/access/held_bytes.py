@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from gateway.types.errors import ApiError, retry_after
 
-_WAIT_SECONDS = 10
+_WAIT_SECONDS = 30
 
 
 class HeldBytes:

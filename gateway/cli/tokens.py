@@ -13,7 +13,7 @@ from gateway.api.http.parsing import convert, decode, without_nulls
 from gateway.api.openai.tokens import TokenizeRequest
 from gateway.cli.terminal import new_console, visible
 from gateway.config.schema import Config
-from gateway.fleet.names import Names
+from gateway.fleet.names import Names, placed_by
 from gateway.fleet.served import served_model
 from gateway.model.files import read_text
 from gateway.pipeline.counting import prompt_on
@@ -40,7 +40,7 @@ def show_tokens(
         raise SetupError(f"The file has no model named {name}. It has: {choices}")
     try:
         job = _request(text, system, messages_file).to_job(0)
-        target = names.resolve(name, None, job.input)[0]
+        target = names.resolve(name, None, placed_by(job.input, by_opening=not config.turns.keep))[0]
         model = next(model for model in config.models if model.name == target.model)
         tokenizer, kind = load_tokenizer(model, serving=False), f" for {target.name}" if target.alias else ""
         if text is not None and system is None and not (isinstance(tokenizer, Prompter) and tokenizer.template):

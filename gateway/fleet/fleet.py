@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gateway.backends.embedded import in_daemon_thread
 from gateway.config.schema import AliasConfig, KeyConfig, ModelConfig
 from gateway.fleet.memory import settle_memory
-from gateway.fleet.names import Names, Target
+from gateway.fleet.names import Names, Target, placed_by
 from gateway.fleet.served import Groups, ServedModel, served_model
 from gateway.fleet.tasks import require_alike_targets
 from gateway.model.adapter import read_adapters
@@ -50,9 +50,9 @@ class Fleet:
         """For routes that only describe a model. For a weighted split, gives the model with the most weight."""
         return self.model_of(self.names.resolve(name, key)[0])
 
-    def targets_of(self, job: Job, key: KeyConfig | None) -> list[Target]:
+    def targets_of(self, job: Job, key: KeyConfig | None, *, by_opening: bool = True) -> list[Target]:
         """The model that gets the job, then its fallbacks. Token ids never reach another vocabulary."""
-        targets = self.names.resolve(job.model, key, job.input, job.preferred_model)
+        targets = self.names.resolve(job.model, key, placed_by(job.input, by_opening), job.preferred_model)
         if targets[0].alias is None or (parameter := job.ids_parameter) is None:
             return targets
         if parameter != "unfinished_ids":  # a continuation goes to the model that wrote them
@@ -65,7 +65,7 @@ class Fleet:
             problem = f"has token ids, and `{alias.name}` leads to models with different vocabularies. Name one of them"
             raise invalid(parameter, problem)
 
-    def _vocabulary_of(self, target: Target) -> int:
+    def _vocabulary_of(self, target: Target) -> bytes:
         return self.model_of(target).tokenizer.vocabulary.fingerprint
 
     def model_of(self, target: Target) -> ServedModel:

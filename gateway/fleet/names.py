@@ -103,7 +103,7 @@ def _target_for(request_input: object, alias: AliasConfig, targets: list[Target]
     weights = alias.weights
     if request_input is None:
         return max(targets, key=lambda target: weights[target.name])
-    opening = hashlib.sha256(msgspec.json.encode([alias.name, _opening(request_input)])).digest()
+    opening = hashlib.sha256(msgspec.json.encode([alias.name, request_input])).digest()
 
     def score(target: Target) -> float:
         draw = int.from_bytes(hashlib.sha256(opening + target.name.encode()).digest()[:6])
@@ -112,10 +112,10 @@ def _target_for(request_input: object, alias: AliasConfig, targets: list[Target]
     return max(targets, key=score)
 
 
-def _opening(request_input: object) -> object:
-    """What all turns of a conversation share: its messages up to the user's first."""
+def placed_by(request_input: object, by_opening: bool) -> object:
+    """What decides a split. The opening, up to the user's first message, is what all turns of a conversation share."""
     if not isinstance(request_input, Conversation):
         return request_input
     messages = request_input.messages
     first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
-    return [identity_of(message) for message in messages[: first + 1]]
+    return [identity_of(message) for message in (messages[: first + 1] if by_opening else messages)]

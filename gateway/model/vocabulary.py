@@ -1,10 +1,12 @@
 """A tokenizer as its file defines it, and the bytes that each id stands for."""
 
 import codecs
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
+import msgspec
 from tokenizers import Tokenizer
 
 from gateway.model.files import ModelFiles
@@ -54,9 +56,9 @@ class Vocabulary:
         self.adds_space = self.decode(plain) == " a" and self.reference.decode(plain) == "a"
 
     @cached_property
-    def fingerprint(self) -> int:
+    def fingerprint(self) -> bytes:
         """Within one process, equal for vocabularies in which each id has the same meaning."""
-        return hash(tuple(self.table))
+        return hashlib.sha256(msgspec.msgpack.encode(self.table)).digest()
 
     def id_of(self, piece: str | None) -> int | None:
         id_: int | None = self.reference.token_to_id(piece) if piece else None

@@ -4,6 +4,7 @@ import codecs
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
+from os.path import commonprefix
 from typing import cast
 
 from msgspec.structs import replace
@@ -12,13 +13,24 @@ from gateway.formats.parse_options import Handover, HeldCall, ParseOptions
 from gateway.formats.parser import ReplyParser, new_call_id
 from gateway.output.loops import LoopDetector, ends_in_loop
 from gateway.output.stops import StopMatcher
-from gateway.output.tokens import describe, describe_prompt
+from gateway.output.tokens import describe, describe_prompt, finite
 from gateway.prompt.budget import Budget
 from gateway.prompt.prompter import Prompter
 from gateway.types.generation import Delta, Logprobs
 from gateway.types.job import JobOptions, Texts
 from gateway.types.notice import Notice
-from gateway.types.update import CallArguments, CallStart, Cut, Finish, Part, Text, TokenLogprob, Truncation, Update
+from gateway.types.update import (
+    CallArguments,
+    CallStart,
+    Cut,
+    Finish,
+    Part,
+    ReplyTokens,
+    Text,
+    TokenLogprob,
+    Truncation,
+    Update,
+)
 
 _new_decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -42,7 +54,13 @@ class OutputProcessor:
         self.finish: Finish | None = None  # of this generation
         self.handover: Handover | None = None
         self.calls, self.has_broken_call = parsing.calls_before, False
-        self.has_end_token = False  # its last id
+        self.is_respelt = False  # the engine has not reported every id
+        self.may_be_continued = False  # from its very ids, so what may begin a marker can wait for that
+        self._has_end_token = False
+        self._may_stop = True
+        self._sent_ahead = ""  # text that a cut let through, and that the parser has yet to release
+        self._replayed_reasoning = 0
+        self._id_logprobs: list[float | None] = []
         self.notices: set[Notice] = set()
         self._choice = choice
         self._parsing = parsing
@@ -50,7 +68,7 @@ class OutputProcessor:
         self._vocabulary = prompter.vocabulary
         self._options = options
         self._stop_ids = options.sampling.stop_ids(prompter.stop_ids)
-        self._marker_ids = prompter.markers.ids.values()
+        self._marker_ids = prompter.marker_ids
         self._top_logprobs = 0 if top_logprobs is None and options.lists_tokens else top_logprobs
         # Bytes, not pieces, so that a character may span tokens and an unfinished one spoils only itself.
         self._decode = _new_decoder("replace").decode
@@ -76,11 +94,25 @@ class OutputProcessor:
         self._logprobs: list[TokenLogprob] = []
         self._prompt: list[TokenLogprob] | None = None
 
+    def replay(self, ids: list[int], sent: str) -> None:
+        """Reads a cut reply again, so that this one goes on in its state. The client has `sent` of its text."""
+        listed, self._top_logprobs, self._may_stop = self._top_logprobs, None, False
+        self._write_singly(ids, None)
+        self._sent_ahead = sent[sum(len(part.text) for part in self._parts if isinstance(part, Text)) :]
+        self._replayed_reasoning = self._reasoning_tokens()
+        self._top_logprobs, self._may_stop, self._begun_ids = listed, True, tuple(ids)
+        self.tokens, self._ids, self._parts = 0, [], []
+        if self._parser and self._parser.text_spans:
+            self._parser.text_spans.clear()
+
     def feed(self, delta: Delta, budget: Budget) -> None:
         if self._options.echoes_prompt and self._prompt_ids and not self._prompt:
             alternatives = self._options.sampling.prompt_logprobs or 0
             self._prompt = describe_prompt(self._vocabulary, self._prompt_ids, delta.prompt_logprobs, alternatives)
-        self.tokens += delta.unreported
+        if delta.unreported:
+            self.tokens, self.is_respelt = self.tokens + delta.unreported, True
+        if delta.logprobs:
+            self._id_logprobs += [finite(each.chosen) for each in delta.logprobs]
         if self._loops and (needed := self._loops.feed(delta.ids)) and self.tokens + needed < budget.tokens:
             budget = Budget(self.tokens + needed, "loop")
         room = budget.tokens - self.tokens
@@ -106,10 +138,10 @@ class OutputProcessor:
             self._end(Budget(self.tokens, "backend_limit"))
 
     def take(self) -> Update:
-        logprobs = None
+        update = Update(self._choice, self._parts, self._ids, None, self.finish, self._prompt_ids, self._prompt)
         if self._top_logprobs is not None:
-            logprobs, self._logprobs = self._logprobs, []
-        update = Update(self._choice, self._parts, self._ids, logprobs, self.finish, self._prompt_ids, self._prompt)
+            scores = self._id_logprobs[len(self._taken_ids) : len(self._taken_ids) + len(self._ids)]
+            update, self._logprobs = replace(update, logprobs=self._logprobs, id_logprobs=scores), []
         self._taken_ids += self._ids
         self._parts, self._ids, self._prompt_ids, self._prompt = [], [], None, None
         return update
@@ -119,10 +151,15 @@ class OutputProcessor:
         return self._taken_ids + self._ids
 
     @property
+    def sampled(self) -> ReplyTokens:
+        ids = self.ids
+        return ReplyTokens(ids, self._id_logprobs[: len(ids)], (), self._has_end_token)
+
+    @property
     def text(self) -> str:
         """Of a finished generation that is not parsed."""
         assert self.finish is not None
-        text = self._vocabulary.decode(self.ids[:-1] if self.has_end_token else self.ids)
+        text = self._vocabulary.decode(self.ids[:-1] if self._has_end_token else self.ids)
         return text.partition(self.finish.stop_string)[0] if self.finish.stop_string else text
 
     @property
@@ -150,13 +187,13 @@ class OutputProcessor:
         del self._ids[len(self._ids) - (self.tokens - count) :]
         self.tokens = count
 
-    def written_before(self, offset: int) -> tuple[list[int], str]:
-        """The ids up to a place in the parser's text, and the text that is left over if that is inside a token."""
+    def written_before(self, offset: int) -> tuple[int, str]:
+        """How many ids lead up to a place in the parser's text, and the text that is left if it is inside a token."""
         ids = self.ids
         count = bisect_left(self._ends, self._ends[bisect_right(self._ends, offset) - 1])
         while 0 < count < len(ids) and self._vocabulary.continues_character(ids[count]):
             count -= 1
-        return ids[:count], self._vocabulary.decode(ids[count:])[: offset - self._ends[count]]
+        return count, self._vocabulary.decode(ids[count:])[: offset - self._ends[count]]
 
     def _stop_token_at(self, ids: list[int], engine_stopped: bool) -> int | None:
         if not self._stop_ids.isdisjoint(ids):
@@ -210,7 +247,8 @@ class OutputProcessor:
     def _reasoning_tokens(self) -> int:
         ends, spans = self._ends, self._parser.reasoning_spans if self._parser else []
         lasts = (bisect_left(ends, span[1]) if len(span) == 2 else len(ends) - 1 for span in spans)
-        return sum(last - bisect_left(ends, span[0]) for span, last in zip(spans, lasts, strict=True))
+        counted = sum(last - bisect_left(ends, span[0]) for span, last in zip(spans, lasts, strict=True))
+        return max(0, counted - self._replayed_reasoning)
 
     def _add_logprob(self, token: TokenLogprob | None) -> None:
         """Only the answer's tokens have logprobs, and the parser may take a few more tokens to know them."""
@@ -234,7 +272,7 @@ class OutputProcessor:
             if stops and stops.matched:
                 return
             if isinstance(part, Text):
-                may_stop = self.tokens > self._options.sampling.min_tokens
+                may_stop = self._may_stop and self.tokens > self._options.sampling.min_tokens
                 self._add_text(stops.feed(part.text, may_stop) if stops else part.text)
             else:
                 self._add_text(stops.flush() if stops else "")
@@ -245,6 +283,13 @@ class OutputProcessor:
             self._append(Text(text))
 
     def _append(self, part: Part | HeldCall) -> None:
+        if ahead := self._sent_ahead:
+            shared = len(commonprefix([ahead, part.text])) if isinstance(part, Text) else 0  # noqa: RUF071
+            self._sent_ahead = ""
+            if isinstance(part, Text) and shared == len(part.text):
+                self._sent_ahead = ahead[shared:]
+                return
+            part = Text(part.text[shared:]) if isinstance(part, Text) else part
         if self._held or isinstance(part, HeldCall):
             self._held.append((part, self.tokens))
         else:
@@ -256,7 +301,7 @@ class OutputProcessor:
         if options.includes_stop and id_ in options.sampling.stop_token_ids and id_ not in vocabulary.special_ids:
             self._write_singly([id_], [logprobs] if logprobs else None)
         else:
-            self.tokens, self.has_end_token = self.tokens + 1, True
+            self.tokens, self._has_end_token = self.tokens + 1, True
             self._ids.append(id_)
             if self._top_logprobs is not None:
                 token = describe(vocabulary, id_, vocabulary.decode([id_]), logprobs, self._top_logprobs)
@@ -272,7 +317,9 @@ class OutputProcessor:
         if parser is None:
             self._add([Text(rest)])
         else:
-            self._add([] if parser.done else parser.finish(rest, was_cut=cut_by is not None))
+            parts = [] if parser.done else parser.finish(rest, was_cut=cut_by is not None)
+            waits = cut_by and self.may_be_continued and parser.section == "reasoning"
+            self._add([] if waits else parts)
             self._add_logprob(None)
             self.handover = self.handover or (None if cut_by else parser.handover)
             self.calls, self.has_broken_call = parser.calls_begun, parser.calls_begun > parser.calls_ended

@@ -18,8 +18,8 @@ def describe(vocabulary: Vocabulary, id_: int, text: str, logprobs: Logprobs | N
     if logprobs is None:
         return token(id_, text, math.nan)
     best = sorted(logprobs.top, key=lambda entry: -entry[1])[:alternatives]
-    others = tuple(token(other, vocabulary.decode([other]), _finite(logprob)) for other, logprob in best)
-    return token(id_, text, _finite(logprobs.chosen), others)
+    others = tuple(token(other, vocabulary.decode([other]), finite(logprob)) for other, logprob in best)
+    return token(id_, text, finite(logprobs.chosen), others)
 
 
 def describe_prompt(
@@ -36,5 +36,5 @@ def describe_prompt(
     ]
 
 
-def _finite(logprob: float) -> float:
+def finite(logprob: float) -> float:
     return logprob if math.isfinite(logprob) else _IMPOSSIBLE

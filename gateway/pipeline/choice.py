@@ -12,23 +12,30 @@ from gateway.formats.grammar import conforms
 from gateway.formats.parse_options import ParseOptions
 from gateway.output.processor import OutputProcessor
 from gateway.pipeline.plan import Choice
+from gateway.pipeline.turns.finding import History
+from gateway.pipeline.turns.keeping import entries_for
 from gateway.routing.failover import FailoverStream
 from gateway.routing.request import GenerationRequest
 from gateway.routing.slot import Slot
 from gateway.types.generation import Delta
-from gateway.types.update import Finish, ReplyTokens, Update
+from gateway.types.update import Finish, Part, ReplyTokens, Update
 
 Deliver = Callable[[Update], Awaitable[None]]
+_INLINE_TOKENS = 4096
 _INLINE_BYTES = 2**18  # describing more tokens and alternatives at once would hold up other streams
 
 
 class ChoiceWriter:
     """By itself, for a choice that takes one generation, as nearly all do."""
 
-    def __init__(self, model: ChatModel, caller: Caller, deliver: Deliver, choice: Choice) -> None:
+    def __init__(
+        self, model: ChatModel, caller: Caller, deliver: Deliver, history: History | None, choice: Choice
+    ) -> None:
         self._model, self._caller, self._record = model, caller, caller.record
-        self._send, self._choice, self._is_streamed = deliver, choice, choice.request.job.streamed
-        self._deliver = deliver  # of each generation's updates
+        self._deliver, self._choice, self._is_streamed = deliver, choice, choice.request.job.streamed
+        self._history = history
+        self._parts: list[Part] = []  # that the client has got
+        self._is_respelt = False
         self._slot = Slot(model.scheduler, caller.record)  # kept from one generation to the next
         self._held_per_token = choice.request.job.held_per_token
         self._spent = 0  # tokens, in all generations
@@ -41,16 +48,31 @@ class ChoiceWriter:
             last, tokens = await self._write()
         assert last.finish is not None
         self._count_finish(last.finish)
-        last = replace(last, finish=replace(last.finish, tokens=tokens))
+        finish = replace(last.finish, tokens=tokens)
+        last = replace(last, finish=finish)
+        prompt, history = self._choice.prompt, self._history
+        # Before the client can send it back. A prompt that ends inside a character has no text to be found by.
+        if history and not prompt.unfinished_ids:
+            includes_stop = self._choice.request.job.includes_stop
+            make = partial(
+                entries_for, history, prompt, self._parts + last.parts, finish, self._is_respelt, includes_stop
+            )
+            await history.store.put(history.owner, await self._caller.run(make, inline=self._spent <= _INLINE_TOKENS))
         if self._is_streamed:
-            self._record.has_streamed = True
             await self._send(last)  # with the slot free again
         return last
+
+    def _send(self, update: Update) -> Awaitable[None]:
+        self._record.has_streamed = True
+        self._parts += update.parts
+        return self._deliver(update)
+
+    _send_sampled = _send
 
     async def _write(self) -> tuple[Update, ReplyTokens]:
         """Gives the last update."""
         output = await self._generate(self._choice.request, self._choice.parsing)
-        return output.take(), ReplyTokens(output.ids)
+        return output.take(), output.sampled
 
     async def _generate(self, request: GenerationRequest, parsing: ParseOptions) -> OutputProcessor:
         """Delivers a stream's updates but the last, which stays in the processor."""
@@ -67,6 +89,7 @@ class ChoiceWriter:
         output = self._output
         assert output is not None and output.finish is not None
         self._record.notify(*output.notices)
+        self._is_respelt |= output.is_respelt
         schema = request.sampling.schema if output.finish.reason == "stop" else None
         if schema is not None and not await self._caller.run(lambda: conforms(output.text, schema)):
             self._record.notify("schema_broken")  # any engine's grammar can be wrong
@@ -74,7 +97,7 @@ class ChoiceWriter:
 
     async def read(self, delta: Delta) -> bool:
         assert self._stream is not None
-        output = self._output or self._new_output()
+        output = self._output or await self._new_output()
         if size := self._held_per_token * len(delta.ids):
             self._caller.hold(size)
         if size > _INLINE_BYTES or delta.prompt_logprobs:
@@ -85,20 +108,23 @@ class ChoiceWriter:
             schema = self._choice.grammars.arguments[held.handover.name]
             output.settle(held, is_valid=await self._caller.run(partial(conforms, held.arguments, schema)))
         if self._is_streamed and not output.finish:
-            self._record.has_streamed = True
-            await self._deliver(output.take())
+            await self._send_sampled(output.take())
         return output.finish is not None
 
     def restart(self) -> None:
         self._output = None
 
-    def _new_output(self) -> OutputProcessor:
+    async def _new_output(self) -> OutputProcessor:
         request, index, prompter = self._request, self._choice.index, self._model.prompter
         job, logprobs, prompt_ids = request.job, request.sampling.logprobs, None if request.spent else request.ids
         self._first_token_at = time.monotonic()
         self._output = OutputProcessor(
             index, prompter, self._parsing, logprobs, prompt_ids, job.stop_loops, request.spent, job
         )
+        self._output.may_be_continued = self._history is not None
+        if (cut := self._choice.prompt.continues) and self._history and not self._choice.parsing.may_hand_over:
+            sent = self._history.conversation.messages[-1]["content"][cut.prefilled :]
+            await self._caller.run(partial(self._output.replay, cut.ids, sent))
         return self._output
 
     def _count_prompt(self, stream: FailoverStream) -> None:

@@ -12,21 +12,24 @@ from gateway.pipeline.pooling import uncut_ids
 from gateway.pipeline.prompts import make_prompts
 from gateway.pipeline.resolve import resolve
 from gateway.pipeline.run import model_for
+from gateway.pipeline.turns.finding import with_history
+from gateway.pipeline.turns.keeping import results_of
+from gateway.pipeline.turns.splits import targets_of
 from gateway.prompt.limit import PromptTooLongError
 from gateway.types.errors import invalid
 from gateway.types.job import Job, Texts
 from gateway.types.prompt import Prompt
 
 
-async def find_model(fleet: Fleet, name: str, caller: Caller, input_: object = None) -> tuple[ServedModel, Target]:
-    target = fleet.names.resolve(name, caller.key, input_)[0]
+async def find_model(fleet: Fleet, target: Target, caller: Caller) -> ServedModel:
     model = model_for(fleet, target, caller.record)
     await caller.charge_request()
-    return model, target
+    return model
 
 
 async def prompt_for(fleet: Fleet, job: Job, caller: Caller) -> tuple[ServedModel, Prompt]:
-    model, target = await find_model(fleet, job.model, caller, job.input)
+    target = (await targets_of(fleet, job, caller))[0]
+    model = await find_model(fleet, target, caller)
     return model, await prompt_on(model, target, job, caller)
 
 
@@ -36,9 +39,11 @@ async def prompt_on(model: ServedModel, target: Target, asked: Job, caller: Call
             return Prompt(await caller.run(partial(uncut_ids, str(asked.input.prompts[0]), model, target)))
         chat = for_task(model, ChatModel, "generate", asked.model or target.name)
         job = await with_images(resolve(asked, chat, target, caller), chat, caller)
+        job, history = await with_history(job, chat, target, caller)
         prompt = await caller.run(lambda: next(make_prompts(job, chat, chat.prompt_limit(chat.outer_window))))
     except PromptTooLongError as error:
         message = f"has {error}, which is too far beyond the model's context to be counted"
         raise invalid(asked.prompt_parameter, message, "context_length_exceeded") from None
     caller.record.notify(*asked.notices, *prompt.notices)
+    caller.record.turns = results_of(prompt, history)
     return prompt

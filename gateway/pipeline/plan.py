@@ -82,6 +82,9 @@ def make_plan(job: ResolvedJob, model: ChatModel, key_name: str | None) -> Plan[
         if not prompt.ids:
             raise invalid(job.prompt_parameter, "gives the model no token to begin from")
         parsing = _parse_options(job, model.prompter, prompt, grammars)
+        if (cut := prompt.continues) and not parsing.may_hand_over:  # its tokens are read again, from where it began
+            began = replace(prompt, new_turn=cut.new_turn, in_reasoning=cut.in_reasoning)
+            parsing = replace(_parse_options(job, model.prompter, began, grammars), max_reasoning_tokens=None)
         request = GenerationRequest(
             job=job,
             ids=prompt.ids,
@@ -173,11 +176,14 @@ def _adds_special_tokens(job: ResolvedJob) -> bool:
     return not isinstance(job.input, Texts) or job.input.add_special_tokens
 
 
-def text_for_backends(model: ChatModel, prompt: Prompt) -> TextForm | None:
+def text_for_backends(model: ChatModel, prompt: Prompt, *, is_continued: bool = False) -> TextForm | None:
     if not model.needs_text:
         return None
-    form = text_form(model.prompter, prompt)
-    return None if form and form.neutralized and model.config.typed_markers == "refuse" else form
+    spelt = model.prompter.as_text(prompt) if prompt.earlier or is_continued else prompt
+    form = text_form(model.prompter, spelt)
+    if form is None or (form.neutralized and model.config.typed_markers == "refuse"):
+        return None
+    return replace(form, respells_turns=True) if spelt.ids[: prompt.settled] != prompt.ids[: prompt.settled] else form
 
 
 def _with_own_seed(request: GenerationRequest, number: int) -> GenerationRequest:

@@ -92,13 +92,16 @@ def make_prompts(job: ResolvedJob, model: ChatModel, limit: PromptLimit) -> Iter
 
     def make(conversation: Conversation) -> Prompt:
         prompt = prompter.from_conversation(conversation, skip_reasoning=skip_reasoning, limit=limit)
-        if job.unfinished_ids and model.needs_text:  # the model then writes the character again
+        if prompt.continues:  # it has those ids already
+            prompter.from_ids(list(job.unfinished_ids), "unfinished_ids")
+        elif job.unfinished_ids and model.needs_text:  # the model then writes the character again
             prompt = prompt.with_notice("parameter_ignored")
         elif job.unfinished_ids:
             prompt = with_unfinished_ids(prompter, prompt, job.unfinished_ids)
         if not starts_freely(job, prompt):
             names = None if job.tool_choice.mode == "auto" else job.callable_tools
-            prompt = prompter.reencoded(with_opening(prompter, prompt, names))
+            prompt = prompter.reencoded(prompter.continued(prompt, [], opening_for(prompter, prompt, names)))
+            prompt = replace(prompt, in_reasoning=False, may_reason=False)
         return prompt if is_exact else prompt.with_notice("effort_adjusted")
 
     if job.trim_history and (length := model.context_length):
@@ -113,8 +116,8 @@ def starts_freely(job: ResolvedJob, prompt: Prompt) -> bool:
     return not job.needs_grammar or prompt.may_reason or (bool(job.tools) and job.tool_choice.mode == "auto")
 
 
-def with_opening(prompter: Prompter, prompt: Prompt, tools: list[str] | None) -> Prompt:
-    """Ends any reasoning, and opens the answer, or a call of one of these tools."""
+def opening_for(prompter: Prompter, prompt: Prompt, tools: list[str] | None) -> list[str]:
+    """The pieces that end any reasoning, and open the answer, or a call of one of these tools."""
     assert prompter.format is not None
     description = prompter.format.description
     # Also where the model chose not to reason: a server with a reasoning parser enforces a grammar only after a block.
@@ -127,8 +130,7 @@ def with_opening(prompter: Prompter, prompt: Prompt, tools: list[str] | None) ->
             return closing + text
         return text.removeprefix(answer) if prompt.in_answer else text
 
-    opened = prompter.continued(prompt, [], write, tools[0] if tools and len(tools) == 1 else None)
-    return replace(opened, in_reasoning=False, may_reason=False)
+    return prompter.written(write, tools[0] if tools and len(tools) == 1 else None)
 
 
 def _end_of(prompt: Prompt, tokens: int | None, prompter: Prompter) -> Prompt:

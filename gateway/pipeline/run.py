@@ -19,6 +19,10 @@ from gateway.pipeline.plan import Choice, can_plan_inline, make_plan
 from gateway.pipeline.pooling import can_encode_inline, plan_batches, pool_batch
 from gateway.pipeline.resolve import resolve
 from gateway.pipeline.steering import SteeredChoiceWriter
+from gateway.pipeline.turns.comparing import compare
+from gateway.pipeline.turns.finding import History, with_history
+from gateway.pipeline.turns.keeping import results_of
+from gateway.pipeline.turns.splits import targets_of
 from gateway.telemetry.record import RequestRecord
 from gateway.types.job import Job
 from gateway.types.pooling import PoolingJob, PoolingResult
@@ -32,7 +36,7 @@ async def run_job(fleet: Fleet, job: Job, caller: Caller, deliver: Deliver) -> l
     """Gives each choice's last update. Unless the job is streamed, that is all of it, and `deliver` gets nothing."""
     caller.record.notify(*job.notices)
     attempt = partial(generate, fleet, job, caller, deliver)
-    return await with_fallbacks(attempt, fleet.targets_of(job, caller.key), caller, fleet.metrics)
+    return await with_fallbacks(attempt, await targets_of(fleet, job, caller), caller, fleet.metrics)
 
 
 async def run_pooling_job(fleet: Fleet, job: PoolingJob, caller: Caller) -> list[PoolingResult]:
@@ -48,12 +52,15 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
     record.sampling = job.sampling
     async with _Admission(model, caller):
         await caller.charge_request()
-        job = await with_images(job, model, caller)
+        job, history = await with_history(await with_images(job, model, caller), model, target, caller)
         plan = await caller.run(partial(make_plan, job, model, record.key), inline=can_plan_inline(job, model))
         record.notify(*plan.notices)
+        record.turns = results_of(plan.parts[0].prompt, history)
         caller.hold(plan.size)
         await caller.reserve_tokens(plan.prompt_tokens)
-        choices = _all_or_none(partial(_write_choice, model, caller, deliver), plan.parts, model)
+        if asked.is_comparable:
+            record.comparison = await compare(asked, job, plan.prompt_tokens, caller)
+        choices = _all_or_none(partial(_write_choice, model, caller, deliver, history), plan.parts, model)
         # With a task of its own, a token resumes only the coroutines below, and not the request's whole stack.
         return await (asyncio.create_task(choices) if job.streamed else choices)
 
@@ -94,8 +101,11 @@ class _Admission(Struct):
         self.model.open_requests -= 1
 
 
-def _write_choice(model: ChatModel, caller: Caller, deliver: Deliver, choice: Choice) -> Awaitable[Update]:
-    return (SteeredChoiceWriter if choice.parsing.may_hand_over else ChoiceWriter)(model, caller, deliver, choice).run()
+def _write_choice(
+    model: ChatModel, caller: Caller, deliver: Deliver, history: History | None, choice: Choice
+) -> Awaitable[Update]:
+    kind = SteeredChoiceWriter if choice.parsing.may_hand_over else ChoiceWriter
+    return kind(model, caller, deliver, history, choice).run()
 
 
 async def _all_or_none(run: Callable[[Part], Awaitable[T]], parts: Sequence[Part], model: ServedModel) -> list[T]:

@@ -4,7 +4,7 @@ The model writes freely until the parser hands over. The gateway then writes the
 model's own format, and the model goes on under a grammar.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -22,15 +22,18 @@ from gateway.formats.syntax import CallSyntax
 from gateway.output.processor import OutputProcessor
 from gateway.pipeline.choice import ChoiceWriter, Deliver
 from gateway.pipeline.plan import Choice, text_for_backends
-from gateway.pipeline.prompts import starts_freely, with_opening
+from gateway.pipeline.prompts import opening_for, starts_freely
+from gateway.pipeline.reuse import reuse_sampled
+from gateway.pipeline.turns.finding import History
 from gateway.prompt.budget import Budget
+from gateway.prompt.splice import joined
 from gateway.routing.request import GenerationRequest
 from gateway.types.errors import ApiError
 from gateway.types.generation import Constraint
 from gateway.types.image import added_tokens
-from gateway.types.prompt import Prompt
 from gateway.types.update import CallArguments, CallStart, Cut, Finish, Part, ReplyTokens, Text, Truncation, Update
 
+_JSON_SHAPES = ("object", "json")  # in which arguments stand as the model wrote them under a grammar
 _MAX_CLOSINGS = 4  # a model that opens its reasoning again each time would cost a generation for each token
 
 
@@ -42,14 +45,20 @@ class _CutError(Exception):
 
 
 class SteeredChoiceWriter(ChoiceWriter):
-    def __init__(self, model: ChatModel, caller: Caller, deliver: Deliver, choice: Choice) -> None:
-        super().__init__(model, caller, deliver, choice)
+    def __init__(
+        self, model: ChatModel, caller: Caller, deliver: Deliver, history: History | None, choice: Choice
+    ) -> None:
+        super().__init__(model, caller, deliver, history, choice)
         assert choice.parsing.syntax is not None
         self._syntax, self._grammars, self._prompter = choice.parsing.syntax, choice.grammars, model.prompter
         self._starts_freely = starts_freely(choice.request.job, choice.prompt)
         self._prompt = choice.prompt  # with all of the reply that holds
         self._tokens = ReplyTokens()  # of that reply
-        self._sampled: list[int] = []  # by the latest generation, and not in the prompt
+        self._sampled = ReplyTokens()  # by the latest generation, and not in the prompt
+        self._certain = 0  # how many of those hold
+        self._owed: list[str] | None = None  # the pieces that must follow them
+        self._convert: Callable[[list[Part]], list[Part]] = list  # of the latest generation's parts
+        self._lists_logprobs = True
         self._reasoning_tokens = self._calls = self._closings = 0
         self._has_broken_call = False
         self._stop_string: str | None = None
@@ -62,7 +71,11 @@ class SteeredChoiceWriter(ChoiceWriter):
             finish = Finish("tool_calls" if has_called else "stop", None, self._reasoning_tokens, self._stop_string)
         except _CutError as cut:
             finish = Finish("length", cut.truncation, self._reasoning_tokens)
-        return replace(self._take_unsent(), finish=finish), self._tokens.then(self._sampled)
+        await self._settle()
+        tokens = self._tokens.then(self._sampled)
+        # Only now are the ids certain, since the gateway may have had to take some back.
+        last = replace(self._take_unsent(), ids=tokens.ids, finish=finish)
+        return replace(last, id_logprobs=None if last.logprobs is None else tokens.logprobs), tokens
 
     async def _steer(self) -> None:
         parsing = self._choice.parsing
@@ -71,7 +84,7 @@ class SteeredChoiceWriter(ChoiceWriter):
             if handover.is_capped:
                 self._record.notify("reasoning_capped")
                 self._closings += 1
-                await self._append(lambda: writer.close_reasoning(self._syntax.description, is_open=True))
+                self._append(lambda: writer.close_reasoning(self._syntax.description, is_open=True))
                 if parsing.must_write and not (parsing.must_write == "answer" and parsing.tools):
                     handover = Handover(0)
                     continue
@@ -90,6 +103,7 @@ class SteeredChoiceWriter(ChoiceWriter):
 
     async def _write_freely(self, parsing: ParseOptions, *, optional: bool = False) -> Handover | None:
         """`optional`: the reply is whole without it, so it may end here if no room is left."""
+        await self._settle()
         if optional and self._exhausted_limit():
             return None
         if parsing.max_reasoning_tokens:  # one budget for all generations
@@ -99,13 +113,12 @@ class SteeredChoiceWriter(ChoiceWriter):
         output = await self._step(replace(parsing, calls_before=self._calls), None, "text")
         self._calls, self._has_broken_call = output.calls, output.has_broken_call
         if handover := output.handover:
-            ids, rest = output.written_before(handover.offset)
-            self._prompt = replace(self._prompt, in_reasoning=handover.in_reasoning)
-            await self._append(lambda text: text, rest, ids=ids, keeps_state=True)
+            self._certain, rest = output.written_before(handover.offset)
+            self._prompt, self._owed = replace(self._prompt, in_reasoning=handover.in_reasoning), [rest]
         return handover
 
     async def _write_answer(self) -> None:
-        await self._open(None)
+        self._open(None)
         parsing = ParseOptions(is_json=self._choice.parsing.is_json, stop_strings=self._choice.parsing.stop_strings)
         await self._step(parsing, self._grammars.answer, "json" if parsing.is_json else "text")
 
@@ -113,7 +126,7 @@ class SteeredChoiceWriter(ChoiceWriter):
         """Writes a call's head for the model, and gives the tool's name."""
         grammars, form = self._grammars, self._syntax.calls[0].form
         names = list(grammars.arguments)
-        await self._open(names)
+        self._open(names)
         if grammars.name is None:
             return names[0]
         said: list[str] = []
@@ -125,13 +138,13 @@ class SteeredChoiceWriter(ChoiceWriter):
         await self._step(ParseOptions(), grammars.name, "tool_call", keep)
         name = _read_name("".join(said), names)
         if len(names) > 1:
-            await self._append(lambda name: writer.open_call(form, name).removeprefix(writer.open_call(form)), name)
+            self._append(lambda name: writer.open_call(form, name).removeprefix(writer.open_call(form)), name)
         return name
 
     async def _write_call(self, call: CallSyntax, name: str, handover: Handover) -> None:
         form, schema, index, rejected = call.form, self._grammars.arguments[name], self._calls, handover.arguments
         if handover.call:  # the model wrote the head itself
-            await self._append(partial(writer.before_arguments, form), name)
+            self._append(partial(writer.before_arguments, form), name)
         start: list[Part] = [CallStart(index, new_call_id(self._syntax), name)]
         pieces: list[str] = []
 
@@ -140,6 +153,7 @@ class SteeredChoiceWriter(ChoiceWriter):
             return [*([start.pop()] if start else []), *([CallArguments(index, text)] if text else [])]
 
         self._calls += 1
+        await self._settle()
         if rejected is not None and not self._model.scheduler.can_serve(self._request_for(schema, ParseOptions())):
             self._record.notify("strict_not_enforced")
             self._unsent.append(self._update(as_arguments([Text(rejected)])))
@@ -149,22 +163,34 @@ class SteeredChoiceWriter(ChoiceWriter):
             if rejected is not None:
                 self._record.notify("call_regenerated")
             await self._step(ParseOptions(), schema, "tool_call", as_arguments)
-        if self._choice.parsing.parallel_calls:  # the model goes on from the call as it would have written it
-            await self._append(partial(_rest_of_call, call), name, _parsed(pieces))
+        if self._sampled.ids and schema != NO_ARGUMENTS and form.shape in _JSON_SHAPES and not form.quote:
+            self._certain = len(self._sampled.ids) - self._sampled.has_end_token
+            self._append(lambda: ("}" if form.shape == "object" else "") + written(form.tail))
+        else:  # the model goes on from the call as it would have written it
+            self._append(partial(_rest_of_call, call), name, _parsed(pieces))
 
-    async def _open(self, names: list[str] | None) -> None:
+    def _open(self, names: list[str] | None) -> None:
         if self._starts_freely:  # else the prompt has it
-            self._go_on_from(await self._caller.run(partial(with_opening, self._prompter, self._prompt, names)), [])
+            self._owe(opening_for(self._prompter, self._prompt, names))
 
-    async def _append(
-        self, write: Callable[..., str], *values: Any, ids: list[int] | None = None, keeps_state: bool = False
-    ) -> None:
-        prompt = await self._caller.run(partial(self._prompter.continued, self._prompt, ids or [], write, *values))
-        self._go_on_from(prompt if keeps_state else replace(prompt, in_reasoning=False, may_reason=False), ids or [])
+    def _append(self, write: Callable[..., str], *values: Any) -> None:
+        self._owe(self._prompter.written(write, *values))
 
-    def _go_on_from(self, prompt: Prompt, sampled: list[int]) -> None:
-        self._tokens = self._tokens.then(sampled, prompt.ids[len(self._prompt.ids) + len(sampled) :])
-        self._prompt, self._sampled = prompt, []
+    def _owe(self, pieces: list[str]) -> None:
+        self._owed = joined(self._owed or [""], pieces)
+        self._prompt = replace(self._prompt, in_reasoning=False, may_reason=False)
+
+    async def _settle(self) -> None:
+        """Adds to the prompt what holds of the latest generation, and what the gateway must write after it."""
+        if self._owed is None:
+            return
+        sampled, length = self._sampled, len(self._prompt.ids)
+        spare = sampled.ids[self._certain : len(sampled.ids) - sampled.has_end_token]
+        reused, owed = reuse_sampled(self._prompter, spare, self._owed)
+        sampled = sampled[: self._certain + reused]
+        self._prompt = await self._caller.run(partial(self._prompter.continued, self._prompt, sampled.ids, owed))
+        self._tokens = self._tokens.then(sampled, self._prompt.ids[length + len(sampled.ids) :])
+        self._sampled, self._certain, self._owed = ReplyTokens(), 0, None
 
     async def _step(
         self,
@@ -174,29 +200,30 @@ class SteeredChoiceWriter(ChoiceWriter):
         convert: Callable[[list[Part]], list[Part]] = list,
     ) -> OutputProcessor:
         """One generation. `cut` is what a limit would cut here, where the parser cannot say."""
+        await self._settle()
         if limit := self._exhausted_limit():
             raise _CutError(Truncation(limit.cause, cut, limit.tokens))
         request = self._request_for(schema, parsing)
         if self._prompt is not self._choice.prompt and self._model.needs_text:
-            reencoded = partial(self._prompter.reencoded, self._prompt)
-            request = replace(request, text=await self._caller.run(lambda: text_for_backends(self._model, reencoded())))
-        if cut == "tool_call":
-            request = replace(request, sampling=replace(request.sampling, logprobs=None))
-
-        async def deliver(update: Update) -> None:
-            self._unsent.append(replace(update, parts=convert(update.parts)))
-            await self._send(self._take_unsent())
-
-        self._deliver = deliver
+            text = await self._caller.run(partial(text_for_backends, self._model, self._prompt, is_continued=True))
+            request = replace(request, text=text)
+        self._convert, self._lists_logprobs = convert, cut != "tool_call"
         output = await self._generate(request, parsing)
         assert output.finish is not None
-        last = output.take()
-        self._unsent.append(replace(last, parts=convert(last.parts)))
-        self._sampled, self._stop_string = output.ids, output.finish.stop_string
+        self._hold(output.take())
+        self._sampled, self._stop_string = output.sampled, output.finish.stop_string
         self._reasoning_tokens += output.finish.reasoning_tokens
         if truncation := output.finish.truncation:
             raise _CutError(truncation if parsing.syntax else replace(truncation, cut=cut))
         return output
+
+    def _send_sampled(self, update: Update) -> Awaitable[None]:
+        self._hold(update)
+        return self._send(self._take_unsent())
+
+    def _hold(self, update: Update) -> None:
+        logprobs = update.logprobs if self._lists_logprobs else None
+        self._unsent.append(replace(update, parts=self._convert(update.parts), logprobs=logprobs))
 
     def _request_for(self, schema: Constraint | None, parsing: ParseOptions) -> GenerationRequest:
         request = self._choice.request
@@ -245,7 +272,7 @@ class SteeredChoiceWriter(ChoiceWriter):
         return Update(
             self._choice.index,
             [part for update in updates for part in update.parts],
-            [id_ for update in updates for id_ in update.ids],
+            [],
             None if self._choice.request.sampling.logprobs is None else logprobs,
             None,
             next((update.prompt_ids for update in updates if update.prompt_ids), None),

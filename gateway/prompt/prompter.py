@@ -1,5 +1,6 @@
 """Makes a chat model's prompts: guard, render, encode."""
 
+import hashlib
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
@@ -20,13 +21,15 @@ from gateway.prompt.markers import GuardInUseError
 from gateway.prompt.omissions import OmissionFinder
 from gateway.prompt.placeholder import find_placeholder
 from gateway.prompt.reshape import first_accepted
+from gateway.prompt.splice import Spliced, Splicer, joined
 from gateway.prompt.template import ChatTemplate, template_sources
 from gateway.prompt.tokenizer import ModelTokenizer, declared_stop_ids
 from gateway.types.conversation import Conversation, Message
-from gateway.types.errors import invalid, unsupported
+from gateway.types.errors import ApiError, invalid, unsupported
 from gateway.types.image import Image
 from gateway.types.notice import Notice
 from gateway.types.prompt import Prompt
+from gateway.types.turn import KeptTurn, Miss, TurnResult
 
 _ENDING_CHARACTERS = 200  # more than an empty block of reasoning has
 
@@ -54,6 +57,9 @@ class Prompter(ModelTokenizer):
         self.stop_ids = self.declared_stop_ids.union(token_ids([end_id, end_of_calls]))
         # Some models were trained to spell their end of turn out.
         self.stop_strings = (self.end_of_turn,) if self.end_of_turn and end_id is None else ()
+        self.fingerprint = hashlib.sha256(vocabulary.fingerprint + source.encode()).digest()
+        ends = [*(vocabulary.decode([id_]) for id_ in self.stop_ids), *self.stop_strings]
+        self.splicer = Splicer(template, self.format, self.markers, ends) if template and self.format else None
 
     def from_conversation(
         self, conversation: Conversation, *, skip_reasoning: bool = False, limit: PromptLimit = NO_LIMIT
@@ -71,51 +77,132 @@ class Prompter(ModelTokenizer):
         try:
             guarded, images = self._guarded(conversation, guard := self.markers.usual_guard)
         except GuardInUseError:
-            texts = replace(conversation, messages=[message | {"images": None} for message in conversation.messages])
+            texts = replace(
+                conversation, messages=[message | {"images": None, "kept": None} for message in conversation.messages]
+            )
             guarded, images = self._guarded(conversation, guard := self.markers.choose_guard(texts))
-        unfinished = conversation.continue_final_message
-        render = partial(self._render, guard=guard, limit=limit, unfinished=unfinished, images=images)
-        (text, notices, shown), changes = first_accepted(guarded, render)
+        kept = {at: m.get("kept", "off") for at, m in enumerate(conversation.messages) if m["role"] == "assistant"}
+        make = partial(
+            self._prompt_with, guarded, guard, images, conversation.continue_final_message, skip_reasoning, limit
+        )
+        for tries_left in (2, 1, 0):  # a turn that the template has no place for is rendered as the client sent it
+            turns = {at: turn for at, turn in kept.items() if isinstance(turn, KeptTurn)}
+            if isinstance(made := make(turns), Prompt):
+                break
+            kept |= dict.fromkeys(turns, "template") | made if tries_left == 1 else made
+        assert isinstance(made, Prompt)
+        if any(turn.reasoning and not conversation.messages[at].get("reasoning_content") for at, turn in turns.items()):
+            made = made.with_notice("reasoning_restored")
+        return replace(made, turns=tuple(map(_result_of, kept.values()))) if kept else made
 
+    def _prompt_with(
+        self,
+        guarded: Conversation,
+        guard: str,
+        images: list[Image],
+        unfinished: bool,
+        skip_reasoning: bool,
+        limit: PromptLimit,
+        turns: dict[int, KeptTurn],
+    ) -> Prompt | dict[int, Miss]:
+        """The prompt with these kept turns, or those of them that cannot be put in."""
+        assert self.format is not None and self.splicer is not None
+        last = len(guarded.messages) - 1
+        if continues := turns.get(last) if unfinished else None:
+            guarded = replace(guarded, messages=guarded.messages[:-1], add_generation_prompt=True)
+        render = partial(self._render, guard=guard, limit=limit, unfinished=unfinished and not continues, images=images)
+        try:
+            shown = self.splicer.with_stand_ins(guarded, turns, guard) if turns else guarded
+            (text, notices, shown_images), changes = first_accepted(shown, render)
+        except ApiError:
+            if not turns:
+                raise
+            return dict.fromkeys(turns, "template")
+        spliced = Spliced([], text, {})
+        if turns:
+            spliced = self.splicer.splice(
+                text, turns, guard, partial(self._pieces, guard=guard), last if continues else -1
+            )
+            if spliced.misses:
+                return spliced.misses
+        text = spliced.rest
         in_reasoning, in_answer = self._is_in_reasoning(text), bool(self._answer_open)
         in_answer &= text.rstrip().endswith(self._answer_open)
         is_closed = in_answer or "".join(text[-_ENDING_CHARACTERS:].split()).endswith(self.format.closed_ending)
         may_reason = in_reasoning or (self.format.expects_reasoning and guarded.add_generation_prompt and not is_closed)
-        if skip_reasoning and may_reason:
+        if continues:
+            may_reason = in_reasoning = continues.cut == "reasoning"
+        elif skip_reasoning and may_reason:
             text += writer.close_reasoning(self.format.description, is_open=in_reasoning)
             in_reasoning = may_reason = False
             notices.append("reasoning_skipped")
 
-        pieces = self._pieces(text, guard)
-        ids, lost = self.encoder.encode(pieces, limit)
+        pieces, ids, lost = self._pieces(text, guard), list[int](), False
+        for before, turn in spliced.turns:
+            lost |= self._encode_onto(ids, before, limit)
+            limit.check_tokens(len(ids) + len(turn.packed_ids) // 4)
+            ids += turn.ids
+        settled = len(ids)
+        lost |= self._encode_onto(ids, pieces, limit)
         if self.has_doubled_bos(ids):
-            ids, pieces = ids[1:], pieces[2:]
-        if self.files.is_encoder_decoder:
-            ids = self._with_special_tokens(ids)
+            del ids[0], (spliced.turns[0][0] if turns else pieces)[:2]
+            settled = max(0, settled - 1)
+        if turns and self.image_id is not None and ids.count(self.image_id) != len(shown_images):
+            return dict.fromkeys(turns, "template")
+        ids = self._with_special_tokens(ids) if self.files.is_encoder_decoder else ids
         notices += (*changes, "characters_lost") if lost else changes
-        return Prompt(ids, pieces, not unfinished, in_reasoning, tuple(notices), may_reason, in_answer, images=shown)
+        prompt = Prompt(
+            ids, pieces, not unfinished, in_reasoning, tuple(notices), may_reason, in_answer, (), shown_images
+        )
+        return replace(prompt, earlier=tuple(spliced.turns), settled=settled, continues=continues) if turns else prompt
 
-    def continued(self, prompt: Prompt, ids: list[int], write: Callable[..., str], *values: Any) -> Prompt:
-        """The prompt, then ids that the model wrote, then `write(*values)`, in which the values stay text."""
-        guard = self.markers.choose_guard(values)
-        added = self._pieces(write(*(self.markers.guard(value, guard) for value in values)), guard)
-        new, _ = self.encoder.encode(added)
+    def _encode_onto(self, ids: list[int], pieces: list[str], limit: PromptLimit = NO_LIMIT) -> bool:
+        """Gives whether characters were lost."""
+        new, lost = self.encoder.encode(pieces, limit)
         vocabulary = self.vocabulary
-        spaces = len(added[0]) - len(added[0].lstrip(" "))
-        if vocabulary.decode(new[: spaces + 1]).startswith(" " * (spaces + 1)):
-            new[:1] = vocabulary.spell(vocabulary.bytes_of(new[0])[1:])  # SentencePiece took it for a text's start
-        pieces, markers = list(prompt.pieces or [""]), set(self.markers.ids.values())
-        for is_marker, run in groupby(ids, markers.__contains__):
+        if ids and pieces[0] and vocabulary.adds_space:
+            spaces = len(pieces[0]) - len(pieces[0].lstrip(" "))
+            if vocabulary.decode(new[: spaces + 1]).startswith(" " * (spaces + 1)):
+                new[:1] = vocabulary.spell(vocabulary.bytes_of(new[0])[1:])  # SentencePiece took it for a text's start
+        ids += new
+        limit.check_tokens(len(ids))
+        return lost
+
+    def written(self, write: Callable[..., str], *values: Any) -> list[str]:
+        """The pieces of `write(*values)`, in which the values stay text."""
+        guard = self.markers.choose_guard(values)
+        return self._pieces(write(*(self.markers.guard(value, guard) for value in values)), guard)
+
+    def continued(self, prompt: Prompt, sampled: list[int], pieces: list[str]) -> Prompt:
+        """The prompt, then ids that the model wrote, then pieces that the gateway writes."""
+        ids = prompt.ids + sampled
+        self._encode_onto(ids, pieces)
+        return replace(prompt, ids=ids, pieces=joined(joined(prompt.pieces or [""], self.pieces_of(sampled)), pieces))
+
+    def pieces_of(self, ids: list[int]) -> list[str]:
+        pieces = [""]
+        for is_marker, run in groupby(ids, self.marker_ids.__contains__):
             if is_marker:
-                pieces += [piece for id_ in run for piece in (vocabulary.decode([id_]), "")]
+                pieces += [piece for id_ in run for piece in (self.vocabulary.decode([id_]), "")]
             else:
-                pieces[-1] += vocabulary.decode(run)
-        return replace(prompt, ids=prompt.ids + ids + new, pieces=[*pieces[:-1], pieces[-1] + added[0], *added[1:]])
+                pieces[-1] += self.vocabulary.decode(run)
+        return pieces
 
     def reencoded(self, prompt: Prompt) -> Prompt:
-        """A continued prompt, with the ids that its whole text gives."""
-        ids, _ = self.encoder.encode(prompt.pieces or [""])
+        """A continued prompt, with the ids that its text gives after the last kept turn."""
+        ids = prompt.ids[: prompt.settled]
+        self._encode_onto(ids, prompt.pieces or [""])
         return replace(prompt, ids=self._with_special_tokens(ids) if self.files.is_encoder_decoder else ids)
+
+    def as_text(self, prompt: Prompt) -> Prompt:
+        """With all its pieces, and the ids that their text gives: what a backend that takes text makes of it."""
+        pieces = [""]
+        for part in (
+            *(each for before, turn in prompt.earlier for each in (before, self.pieces_of(turn.ids))),
+            prompt.pieces or [""],
+        ):
+            pieces[-1:] = [pieces[-1] + part[0], *part[1:]]
+        return self.reencoded(replace(prompt, pieces=pieces, earlier=(), settled=0))
 
     def has_doubled_bos(self, ids: list[int]) -> bool:
         bos = self.markers.ids.get(self.files.special_token("bos_token") or "")
@@ -169,6 +256,7 @@ class Prompter(ModelTokenizer):
 
     def _guarded_message(self, message: Message, guard: str, images: list[Image]) -> Message:
         guarded = {key: value if key == "role" else self.markers.guard(value, guard) for key, value in message.items()}
+        guarded.pop("kept", None)
         if guarded.pop("images", None):
             guarded["content"] = marked_text(message, guard, self.markers.guard_text, images)
         if message["role"] == "assistant" and self.format and self.format.reads_reasoning_in_content:
@@ -211,3 +299,9 @@ def _analysed(
         if not found.lists_tools:
             template.supply.append(partial(history.with_tools_listed, form=form))
     return found
+
+
+def _result_of(kept: KeptTurn | Miss) -> TurnResult:
+    if isinstance(kept, KeptTurn):
+        return "backend" if kept.is_respelt else "exact"
+    return kept

@@ -24,6 +24,7 @@ class ModelTokenizer:
         self.files, self.vocabulary, self.template_source = files, vocabulary, source
         self.longest_token = max(map(len, vocabulary.table))  # in bytes
         self.markers = Markers(vocabulary, files, source, in_replies)
+        self.marker_ids = frozenset(self.markers.ids.values())
         self.encoder = Encoder(vocabulary, self.markers, serving)
         self.stop_ids = self.declared_stop_ids = declared_stop_ids(files, vocabulary)
 

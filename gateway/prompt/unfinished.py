@@ -11,7 +11,7 @@ from gateway.types.prompt import Prompt
 
 def with_unfinished_ids(prompter: Prompter, prompt: Prompt, ids: tuple[int, ...]) -> Prompt:
     """The prompt, ending in these ids. The first may begin with text that the client got, and has sent back."""
-    vocabulary, markers = prompter.vocabulary, set(prompter.markers.ids.values())
+    vocabulary, markers = prompter.vocabulary, prompter.marker_ids
     prompter.from_ids(list(ids), "unfinished_ids")
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     delivered = decoder.decode(vocabulary.join(ids)).encode()

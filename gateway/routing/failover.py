@@ -130,6 +130,8 @@ class FailoverStream:
         text = request.text if replica.backend.takes_text else None
         if text and text.neutralized:
             record.notify("markers_neutralized")
+        if text and text.respells_turns:
+            record.turns = tuple("backend" if result == "exact" else result for result in record.turns)
         sampling = request.sampling
         record.notify(*replica.backend.notices(sampling))
         if written and any(map(sampling.uses, _KEPT_BY_ENGINE if self._count else _KEPT_BY_ENGINE[1:])):

@@ -10,6 +10,7 @@ from gateway.access.caller import Resources
 from gateway.access.held_bytes import HeldBytes
 from gateway.access.keys import Keyring
 from gateway.access.redis_store import RedisStore
+from gateway.access.sealed_store import turn_store
 from gateway.access.store import LocalStore, Store
 from gateway.api.http.frontend import Frontend
 from gateway.api.openai.response_storage import ResponseStorage
@@ -44,7 +45,8 @@ class App:
             failures = self.metrics.redis_failures
             self._store = RedisStore(config.responses, config.redis_url, failures, self.metrics.evictions)
             buckets = RedisBuckets(config.redis_url, buckets, failures)
-        self._shared = Resources(self.metrics, buckets, HeldBytes(config.server.max_held_bytes))
+        self._turns = turn_store(config, shared_folder, self.metrics)
+        self._shared = Resources(self.metrics, buckets, HeldBytes(config.server.max_held_bytes), turns=self._turns)
         self._keyring = Keyring.read(config.keys)
         self._count_keys_from_zero(config)
         self.certificate = Certificate(config.server.tls) if config.server.tls else None
@@ -97,6 +99,7 @@ class App:
         await self.fleet.close()
         await self._shared.buckets.close()
         await self._store.close()
+        await self._turns.close()
         if self._tracing:
             self._tracing.close()
 

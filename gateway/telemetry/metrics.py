@@ -17,6 +17,7 @@ from prometheus_client import (
     multiprocess,
 )
 
+from gateway.types.turn import TurnResult
 from gateway.types.update import Cause, Cut, Diagnosis, Truncation
 
 NONE = "none"  # the model or backend of a request that never got one
@@ -70,6 +71,9 @@ class Metrics:
         self.tokens = counter("tokens", "Tokens read, written and found cached.", *where, "kind")
         self.key_requests = counter("key_requests", "Each key's requests.", "key", "model", "status")
         self.key_tokens = counter("key_tokens", "Tokens to bill each key for.", "key", "model", "kind")
+        self.history_turns = counter(
+            "history_turns", "Earlier replies in prompts, by whether in their own ids.", "model", "result"
+        )
         self.inputs = counter("inputs", "Inputs embedded, and documents scored.", "model")
         self.input_truncations = counter("input_truncations", "Inputs that were cut to fit the model.", "model")
         self.mismatches = counter("token_mismatches", "Prompts that a backend counted differently.", *where)
@@ -159,6 +163,8 @@ class BackendMetrics:
         self._truncations = {why: metrics.truncations.labels(*where, *why) for why in product(CAUSES, CUTS)}
         self._diagnoses = {name: metrics.diagnoses.labels(model, name) for name in get_args(Diagnosis)}
         self._loops = metrics.loops.labels(model)
+        for result in get_args(TurnResult):
+            metrics.history_turns.labels(model, result)
         self.prompt_tokens = metrics.tokens.labels(*where, "prompt")
         self.completion_tokens = metrics.tokens.labels(*where, "completion")
         self.cached_tokens = metrics.tokens.labels(*where, "cached")

@@ -11,6 +11,7 @@ from gateway.telemetry.metrics import NONE, TOKEN_KINDS, Metrics
 from gateway.types.generation import Sampling
 from gateway.types.job import Usage
 from gateway.types.notice import Notice
+from gateway.types.turn import Comparison, TurnResult
 
 _LOGGED = ("id", "route", "key", "alias", "model", "backend", "status", "error", "truncation", "failovers")
 # A client pays for a reply, and for what it broke off itself. Otherwise it could leave just before the end.
@@ -38,6 +39,8 @@ class RequestRecord(Struct):
     truncation: object = None
     notices: set[Notice] = field(default_factory=set)
     image_digests: list[str] | None = None  # of a stored conversation's images in their order, as first seen
+    turns: tuple[TurnResult, ...] = ()  # for each of the history's replies
+    comparison: Comparison | None = None
     has_streamed: bool = False  # the client has been sent a part of a reply
     headers: dict[str, str] = field(default_factory=dict)
 
@@ -47,10 +50,18 @@ class RequestRecord(Struct):
     def notify(self, *notices: Notice) -> None:
         self.notices.update(notices)
 
+    @property
+    def turns_summary(self) -> str | None:
+        """As in "3/4; edited"."""
+        if not self.turns:
+            return None
+        misses = ", ".join(sorted(set(self.turns) - {"exact"}))
+        return f"{self.turns.count('exact')}/{len(self.turns)}" + (f"; {misses}" if misses else "")
+
     def start_again(self) -> None:
         """Forgets an attempt on another model, of which the client has seen nothing."""
         self.backend, self.finish_reasons, self.truncation, self.notices = NONE, [], None, set()
-        self.usage = Usage()
+        self.usage, self.turns = Usage(), ()
 
     def publish(self, metrics: Metrics) -> None:
         seconds = time.monotonic() - self.arrived
@@ -60,9 +71,12 @@ class RequestRecord(Struct):
             series = metrics.of(self.model, self.backend)
             series.requests[self.status].inc()
             series.duration.observe(seconds)
+            for result in set(self.turns):
+                metrics.history_turns.labels(self.model, result).inc(self.turns.count(result))
         self._count_for_key(metrics)
         fields = {name: getattr(self, name) for name in _LOGGED}
         fields |= {"finish_reason": ",".join(self.finish_reasons) or None, "notices": sorted(self.notices)}
+        fields["turns"] = self.turns_summary
         log.info("request", **fields, **asdict(self.usage), seconds=round(seconds, 4))
 
     def _count_for_key(self, metrics: Metrics) -> None:

@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from gateway.types.image import ImagePart
 
-# role and content, and perhaps name, reasoning_content, tool_call_id, images, or tool_calls with parsed arguments
+# role and content, and perhaps name, reasoning_content, tool_call_id, images, or tool_calls with parsed arguments.
+# Once it is looked up, an assistant's has `kept`: a KeptTurn, or why there is none.
 Message = dict[str, Any]
 Tool = dict[str, Any]
 

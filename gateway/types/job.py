@@ -45,6 +45,7 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     reasoning_effort: str | None = None
     max_reasoning_tokens: int | None = None
     trim_history: bool = False
+    exact_turns: bool = True
     unfinished_ids: tuple[int, ...] = ()  # from the truncation of the message that is continued
     # What the endpoint calls these, for error messages:
     prompt_parameter: str = "messages"
@@ -59,6 +60,8 @@ class Job(JobOptions, frozen=True, kw_only=True):
     settings: SamplingSettings = SamplingSettings()
     stop_loops: bool | None = None  # None: as the model is configured
     priority: int | None = None  # None: the key's
+    is_comparable: bool = False  # a later request may ask how it differs from this one
+    compare_with: str | None = None  # the id of such an earlier reply
     notices: Notices = ()  # of what the translation left out
 
     @property

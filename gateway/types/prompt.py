@@ -5,11 +5,12 @@ from msgspec.structs import replace
 
 from gateway.types.image import Image, added_tokens
 from gateway.types.notice import Notice, Notices
+from gateway.types.turn import KeptTurn, TurnResult
 
 
 class Prompt(Struct, frozen=True):
     ids: list[int]
-    pieces: list[str] | None = None  # text, marker, text, ...; None when the caller gave ids
+    pieces: list[str] | None = None  # text, marker, text, ... after the last kept turn; None when the caller gave ids
     new_turn: bool = False  # else the model goes on with the text before it
     in_reasoning: bool = False
     notices: Notices = ()
@@ -17,6 +18,10 @@ class Prompt(Struct, frozen=True):
     in_answer: bool = False  # the prompt has opened the answer's wrapper
     unfinished_ids: tuple[int, ...] = ()  # its last ids, if they end inside a character
     images: tuple[Image, ...] = ()  # one for each placeholder in `ids`
+    earlier: tuple[tuple[list[str], KeptTurn], ...] = ()  # each kept turn, with the pieces that lead to it
+    settled: int = 0  # how many ids those have
+    turns: tuple[TurnResult, ...] = ()  # for each of the assistant's messages
+    continues: KeptTurn | None = None  # the cut reply with which it ends
 
     @property
     def length(self) -> int:

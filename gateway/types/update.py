@@ -60,12 +60,21 @@ class ReplyTokens(Struct, frozen=True):
     """All that the model has after its prompt."""
 
     ids: list[int] = []
+    logprobs: list[float | None] = []  # one for each id, if they were asked for
     inserted: tuple[tuple[int, int], ...] = ()  # the start and end of each run that the gateway wrote
+    has_end_token: bool = False
 
-    def then(self, sampled: list[int], inserted: Sequence[int] = ()) -> "ReplyTokens":
-        start = len(self.ids) + len(sampled)
-        run = ((start, start + len(inserted)),) if inserted else ()
-        return ReplyTokens([*self.ids, *sampled, *inserted], self.inserted + run)
+    def __getitem__(self, part: slice) -> "ReplyTokens":
+        """Of sampled tokens."""
+        return ReplyTokens(self.ids[part], self.logprobs[part])
+
+    def then(self, sampled: "ReplyTokens", inserted: Sequence[int] = ()) -> "ReplyTokens":
+        start, runs = len(self.ids) + len(sampled.ids), self.inserted
+        if inserted:
+            is_joined = bool(runs) and runs[-1][1] == start
+            runs = (*runs[: len(runs) - is_joined], (runs[-1][0] if is_joined else start, start + len(inserted)))
+        logprobs = [*self.logprobs, *sampled.logprobs, *[None] * len(inserted)]
+        return ReplyTokens([*self.ids, *sampled.ids, *inserted], logprobs, runs, sampled.has_end_token)
 
 
 class Finish(Struct, frozen=True):
@@ -87,3 +96,4 @@ class Update(Struct, frozen=True, gc=False):
     finish: Finish | None
     prompt_ids: list[int] | None = None  # on the first update
     prompt: list[TokenLogprob] | None = None  # likewise, if the client asked for an echo
+    id_logprobs: list[float | None] | None = None  # one for each of `ids`, if logprobs were asked for

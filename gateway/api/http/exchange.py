@@ -173,6 +173,8 @@ class Exchange:
             headers["x-gateway-model"] = quote(record.served_name, safe=_SAFE_IN_HEADERS)
         if record.backend != NONE:
             headers["x-gateway-backend"] = record.backend
+        if record.turns:
+            headers["x-gateway-turns"] = record.turns_summary or ""
         if record.notices:
             headers["x-gateway-notice"] = ", ".join(sorted(record.notices))
         return headers

@@ -47,7 +47,8 @@ async def tokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
 
 async def detokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
     request = await exchange.parse(caller, DetokenizeRequest, lambda body, _: body)
-    model, target = await find_model(fleet, request.model, caller)
+    target = fleet.names.resolve(request.model, caller.key)[0]
+    model = await find_model(fleet, target, caller)
     fleet.require_one_vocabulary(target, "tokens")
     ids, tokenizer = request.tokens, model.tokenizer
     if len(ids) > (most := model.prompt_limit(model.outer_window).tokens):

@@ -1,0 +1,1 @@
+"""Keeps each reply's ids, and finds them again when a client sends that turn back."""
