@@ -28,6 +28,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_prompt_tokens: int | None = None
     max_grammar_tokens: int | None = None
     slots: int | None = None
+    source: str | None = None  # the Hub id or path that a server says it has loaded
     adapters: frozenset[str] = frozenset()  # the names of those that it has loaded
     adapter_errors: dict[str, str] = {}  # why it could not load others
     # What an in-process engine lets verification see:
@@ -44,12 +45,12 @@ class Refusal(Struct, frozen=True):
 class BackendError(Exception):
     """The generation failed. The engine may still be healthy.
 
-    `summary` is safe to log. `detail` is in the engine's words, which may quote the prompt.
+    `summary` is in our words, and safe to show. `detail` is in the engine's, which may quote a prompt or a path.
     """
 
     def __init__(self, summary: str, detail: object = "") -> None:
-        super().__init__(f"{summary}: {str(detail)[:500]}" if str(detail) else summary)
-        self.summary = summary
+        self.summary, self.detail = summary, str(detail)[:500]
+        super().__init__(f"{summary}: {self.detail}" if self.detail else summary)
 
 
 class UnreachableError(BackendError):
@@ -69,7 +70,7 @@ class OutOfSocketsError(BusyError):
 
 
 class RejectedError(BackendError):
-    """The engine calls the request invalid. Other replicas would too, so it is not retried."""
+    """The engine calls the request invalid. That is no fault of the replica's, and another backend may take it."""
 
 
 class BackendContext(Struct, frozen=True):

@@ -4,9 +4,10 @@ import errno
 import os
 import ssl
 from collections.abc import AsyncIterable, Callable, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from types import TracebackType
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import aiohttp
 import httpx
@@ -30,6 +31,33 @@ class MalformedError(BackendError):
     """The reply is not in the form that was expected."""
 
 
+class NoRouteError(BackendError):
+    """The server has no such path."""
+
+
+class _Pool:
+    """Connections that were all verified by the same authorities."""
+
+    def __init__(self, trust: ssl.SSLContext | None, keeps_connections: bool) -> None:
+        # The scheduler bounds the connections. uvicorn, under vLLM, closes idle ones after 5 s.
+        reuse: dict[str, Any] = {"keepalive_timeout": 4} if keeps_connections else {"force_close": True}
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=trust or True, **reuse),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            auto_decompress=False,  # none is asked for, and a small body can unpack to gigabytes
+            read_bufsize=2**14,
+        )
+        # The session has its own TLS settings; `verify` would load a second copy of the certificates.
+        self.transport = AiohttpTransport(client=self.session, verify=False)
+        self.responses: WeakSet[aiohttp.ClientResponse] | None = WeakSet() if trust else None
+
+    async def close(self) -> None:
+        for response in list(self.responses or ()):  # closing the session alone leaves their readers waiting
+            response.close()
+        await self.transport.aclose()
+
+
 class HttpClient:
     """Generations go through aiohttp, at half the CPU. All else goes through httpx, over the same connections."""
 
@@ -38,18 +66,10 @@ class HttpClient:
         self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
-        # The scheduler bounds the connections. uvicorn, under vLLM, closes idle ones after 5 s.
-        reuse: dict[str, Any] = {"keepalive_timeout": 4} if keeps_connections else {"force_close": True}
-        self._ca_file, self._trust = ca_file, client_context(ca_file) if ca_file else None
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._trust or True, **reuse),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
-            auto_decompress=False,  # none is asked for, and a small body can unpack to gigabytes
-            read_bufsize=2**14,
-        )
-        # The session has its own TLS settings; `verify` would load a second copy of the certificates.
-        self._transport = AiohttpTransport(client=self._session, verify=False)
+        self._ca_file, self._keeps_connections = ca_file, keeps_connections
+        self._ca_version = _version_of(ca_file) if ca_file else None
+        self._pool = _Pool(client_context(ca_file) if ca_file else None, keeps_connections)
+        self._retired: list[_Pool] = []  # of earlier versions of the file. They only finish their replies
 
     async def request(
         self,
@@ -64,22 +84,38 @@ class HttpClient:
         request = httpx.Request(method, self._root + path, content=content, headers=self._headers_with(traceparent))
         request.extensions["timeout"] = {"connect": _CONNECT_SECONDS}
         try:
-            async with aclosing(await self._transport.handle_async_request(request)) as response:
+            async with aclosing(await self._current_pool().transport.handle_async_request(request)) as response:
                 assert isinstance(response.stream, httpx.AsyncByteStream)
                 if response.status_code != 200:
                     raise error_for(response.status_code, path, await _read_start(response.stream))
                 return read(await _read_all(response.stream, limit))
         except _FAILURES as error:
-            if self._trust:  # the server may have a new certificate, from an authority that the file has gained
-                with suppress(OSError):
-                    self._trust.load_verify_locations(self._ca_file)
+            if isinstance(error.__cause__, aiohttp.ClientConnectorCertificateError):
+                await self._close_retired()  # their replies come from a server that is no longer trusted
             raise _translated(error, "no answer") from None
 
     def generation(self, path: str, body: object, traceparent: str | None) -> "Call":
-        return Call(self._session, self._root + path, msgspec.json.encode(body), self._headers_with(traceparent))
+        return Call(self._current_pool(), self._root + path, msgspec.json.encode(body), self._headers_with(traceparent))
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        self._ca_file = None  # so that a late request opens no new pool
+        await self._close_retired()
+        await self._pool.close()
+
+    def _current_pool(self) -> _Pool:
+        """A new one whenever `ca_file` has changed, since an open connection is never verified again."""
+        if self._ca_file and (version := _version_of(self._ca_file)) != self._ca_version:
+            try:
+                trust = client_context(self._ca_file)
+            except SetupError as error:
+                raise UnreachableError("the backend's `ca_file` names no authority to trust", error) from None
+            self._retired.append(self._pool)
+            self._pool, self._ca_version = _Pool(trust, self._keeps_connections), version
+        return self._pool
+
+    async def _close_retired(self) -> None:
+        while self._retired:
+            await self._retired.pop().close()
 
     def _headers_with(self, traceparent: str | None) -> dict[str, str]:
         return self._headers | {"traceparent": traceparent} if traceparent else self._headers
@@ -88,14 +124,17 @@ class HttpClient:
 class Call:
     """One generation's request. Leaving before its end closes the connection, which aborts it."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, body: bytes, headers: dict[str, str]) -> None:
-        self._request: Any = session.post(url, data=body, headers=headers, allow_redirects=False)
+    def __init__(self, pool: _Pool, url: str, body: bytes, headers: dict[str, str]) -> None:
+        self._request: Any = pool.session.post(url, data=body, headers=headers, allow_redirects=False)
+        self._responses = pool.responses
         self._partial = bytearray()
 
     async def __aenter__(self) -> "Call":
         try:
             self._response: aiohttp.ClientResponse = await self._request
             self._request = None
+            if self._responses is not None:
+                self._responses.add(self._response)
             if self._response.status != 200:
                 async with self._response as response:
                     raise error_for(response.status, response.url.path, await _read_start(response.content.iter_any()))
@@ -165,7 +204,7 @@ def error_for(status: int, path: str, body: bytes) -> BackendError:
     if status in (401, 403):
         return BackendError(f"{summary}; check the backend's `api_key`")
     if status in (404, 405):
-        return BackendError(f"{summary}; check `type`, and that `url` is the server's root, without /v1")
+        return NoRouteError(f"{summary}; check `type`, and that `url` is the server's root, without /v1")
     if status in (400, 413, 422):
         return RejectedError(summary, detail)
     return (BusyError if status == 429 else BackendError)(summary, detail)
@@ -178,3 +217,11 @@ def client_context(ca_file: str) -> ssl.SSLContext:
     except OSError as error:
         problem = "it has no certificate in PEM" if isinstance(error, ssl.SSLError) else error.strerror
         raise SetupError(f"ca_file {ca_file}: {problem}") from None
+
+
+def _version_of(path: str) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
