@@ -43,5 +43,10 @@ def lost_in_pasting(part: Schema) -> Iterator[str]:
     yield from ("minProperties", "maxProperties")
     if part.get("format") not in PORTABLE_FORMATS:
         yield "format"
-    if not (isinstance(pattern := part.get("pattern"), str) and _PLAIN_PATTERN.fullmatch(pattern)):
+    if not is_plain_pattern(part.get("pattern")):
         yield "pattern"
+
+
+def is_plain_pattern(pattern: object) -> bool:
+    """Whether it surely matches no character that JSON escapes."""
+    return isinstance(pattern, str) and bool(_PLAIN_PATTERN.fullmatch(pattern))

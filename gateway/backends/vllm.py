@@ -13,16 +13,17 @@ from gateway.backends.base import (
     BackendError,
     BusyError,
     EngineInfo,
+    Refusal,
     RejectedError,
     UnreachableError,
 )
 from gateway.backends.embedded import detach_child_processes, load_in_turn, log_loaded
-from gateway.backends.vllm_common import SUPPORTED, finish_of, sampling_arguments, text_constraint
+from gateway.backends.vllm_common import SUPPORTED, beyond_limits, finish_of, sampling_arguments, text_constraint
 from gateway.grammar.schemas import for_guidance
 from gateway.model.adapter import read_adapters
 from gateway.model.image_files import pixels_of
 from gateway.telemetry.metrics import BackendMetrics
-from gateway.types.generation import Delta, Generation, Logprobs
+from gateway.types.generation import Delta, Generation, Logprobs, Sampling
 from gateway.types.image import Image
 from gateway.types.pooling import Batch, ModelInput, Pooled, pack
 
@@ -51,13 +52,16 @@ class VllmBackend(Backend):
         if self._engine is not None and self._engine.errored:
             await self.close()
         if self._engine is None:
+            self._adapter_errors = {}
+        while self._engine is None:
             try:
                 self._engine = await load_in_turn(self._load)
             except Exception as error:
                 if "Unknown quantization method: bitsandbytes" in str(error):
                     raise BackendError("vLLM needs a plugin for bitsandbytes: pip install vllm-bnb-plugin") from None
                 raise BackendError("vLLM did not start", error) from None
-            await self._load_adapters()
+            if not await self._load_adapters():
+                await self.close()
         config, scheduler = self._engine.model_config, self._engine.scheduler_config
         ranks = self._engine.vllm_config.parallel_config.data_parallel_size
         return EngineInfo(
@@ -89,19 +93,31 @@ class VllmBackend(Backend):
         log_loaded(self.context, [f"{device}:{id_}" for id_ in arguments.get("device_ids") or ()] or [device])
         return engine
 
-    async def _load_adapters(self) -> None:
-        """At the start, where a bad adapter only raises. If a request loaded it first, the engine would die."""
+    async def _load_adapters(self) -> bool:
+        """At the start, where a bad adapter only raises. If a request loaded it first, the engine would die.
+
+        Gives whether the engine is still sound. With several workers, vLLM reads the first one's error and leaves the
+        others' queued as the answers to later calls. Such an engine must start again without that adapter.
+        """
         from vllm.lora.request import LoRARequest
 
-        self._adapters, self._adapter_errors = {}, {}
+        self._adapters = {}
         adapters = await asyncio.to_thread(read_adapters, self.context.model, self.context.files)
         for number, adapter in enumerate(adapters, 1):
+            if adapter.name in self._adapter_errors:
+                continue
             request = LoRARequest(adapter.name, number, str(adapter.folder))
             try:
                 await self._engine.add_lora(request)
                 self._adapters[adapter.name] = request
             except Exception as error:
                 self._adapter_errors[adapter.name] = f"vLLM did not load it: {str(error)[:300]}"
+                if self._engine.vllm_config.parallel_config.world_size > 1:
+                    return False
+        return True
+
+    def refusal(self, sampling: Sampling) -> Refusal | None:
+        return super().refusal(sampling) or beyond_limits(sampling)
 
     async def check_health(self) -> None:
         if self._engine is None or self._engine.errored:

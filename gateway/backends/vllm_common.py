@@ -2,13 +2,24 @@
 
 from typing import Any, Literal
 
-from gateway.backends.base import BackendError
+from gateway.backends.base import BackendError, Refusal
 from gateway.grammar.schemas import regex_of
 from gateway.types.generation import Generation, Sampling
 
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", *_PENALTIES, "seed", "logit_bias", "logprobs")
 SUPPORTED = ("prompt_logprobs", "regex", "choice", "grammar", "min_tokens", "ignore_eos", "cache_salt")
+# On a GPU the worker raises beyond these, which ends the engine, and nothing before it checks them.
+_MAX_BIASES = 1024
+_MAX_STOP_IDS = 128 - 16  # it adds the end tokens of its own files, which a server does not show
+
+
+def beyond_limits(sampling: Sampling) -> Refusal | None:
+    if len(sampling.logit_bias or ()) > _MAX_BIASES:
+        return Refusal("logit_bias", f"vLLM takes at most {_MAX_BIASES} biases")
+    if sampling.min_tokens and len(sampling.stop_token_ids) > _MAX_STOP_IDS:
+        return Refusal("stop_token_ids", f"beside `min_tokens`, vLLM takes at most {_MAX_STOP_IDS} stop ids")
+    return None
 
 
 def sampling_arguments(generation: Generation) -> dict[str, Any]:

@@ -1,21 +1,25 @@
 """`vllm serve`, with ids in and out: through /v1/completions, or with images through /inference/v1/generate."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from gateway.backends.base import BackendError, EngineInfo, Refusal
+from gateway.backends.base import BackendError, EngineInfo, Refusal, RejectedError
 from gateway.backends.http import error_for
-from gateway.backends.keywords import ignored_keyword
+from gateway.backends.keywords import ignored_keyword, is_plain_pattern
 from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens
 from gateway.backends.remote_embeddings import Indexed, PromptUsage, embed, in_order
-from gateway.backends.vllm_common import SUPPORTED, finish_of, sampling_arguments, text_constraint
+from gateway.backends.vllm_common import SUPPORTED, beyond_limits, finish_of, sampling_arguments, text_constraint
+from gateway.grammar.relaxing import relaxed
+from gateway.grammar.schemas import subschemas
 from gateway.model.image_files import data_url
-from gateway.types.generation import Delta, Generation, Logprobs, Sampling
+from gateway.types.generation import Delta, Generation, Logprobs, Sampling, Schema
 from gateway.types.image import Image
+from gateway.types.notice import Notice, Notices
 from gateway.types.pooling import Batch, Pooled, pack
 
 
@@ -85,6 +89,11 @@ class _Classes(Struct):
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _PATH, _IMAGES_PATH = "/v1/completions", "/inference/v1/generate"
+# Words with which only an older server refuses what we send.
+_TOO_OLD = {
+    "top_k must be -1": "the gateway needs vLLM 0.10.2 or later",
+    "'text_1'": "reranking needs vLLM 0.16 or later",
+}
 
 
 class VllmHttpBackend(RemoteBackend):
@@ -95,7 +104,7 @@ class VllmHttpBackend(RemoteBackend):
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
     adapter_fix = "Start `vllm serve` with --enable-lora --lora-modules NAME=PATH."
     takes_images = True
-    images_fix = "Start `vllm serve` with --enable-scale-out, and with no limit of 0 images."
+    images_fix = "Use a vLLM later than 0.20, and start it with --enable-scale-out and with no limit of 0 images."
     _served_name = ""
 
     async def start(self) -> EngineInfo:
@@ -105,14 +114,15 @@ class VllmHttpBackend(RemoteBackend):
         bases = [model for model in served if not model.parent]
         if not matches and (self.context.config.model or len(bases) != 1):
             names = ", ".join(model.id for model in served)
-            raise BackendError(f"the server has no model {wanted}; set the backend's `model` to one of: {names}")
+            raise BackendError(f"the server has no model {wanted}; set the backend's `model` to one of these", names)
         model = (matches or bases)[0]
         # A LoRA adapter has no length of its own.
         length = model.max_model_len or next((m.max_model_len for m in served if m.max_model_len), None)
         if length is None:
             raise BackendError("/v1/models has no max_model_len, so this is not `vllm serve`; check `type`")
         self._served_name = model.id
-        return EngineInfo(context_length=length, adapters=frozenset(each.id for each in served if each.parent))
+        adapters = frozenset(each.id for each in served if each.parent)
+        return EngineInfo(context_length=length, adapters=adapters, source=None if model.parent else model.root)
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self._served_name, "prompt": text, "add_special_tokens": False}
@@ -124,13 +134,23 @@ class VllmHttpBackend(RemoteBackend):
         return len((await self.post("/tokenize", Tokens, body)).tokens)
 
     def refusal(self, sampling: Sampling) -> Refusal | None:
-        return super().refusal(sampling) or ignored_keyword(sampling.schema, "vllm-http", lambda _: ())
+        refusal = super().refusal(sampling) or beyond_limits(sampling)
+        return refusal or ignored_keyword(sampling.schema, "vllm-http", lambda _: ())
+
+    def notices(self, sampling: Sampling) -> Notices:
+        notices: list[Notice] = []
+        for part in subschemas(sampling.schema):
+            if any(_string_lengths(part)):
+                notices.append("schema_relaxed")
+            if "pattern" in part and not is_plain_pattern(part["pattern"]):  # under a pattern it writes no escape
+                notices.append("schema_narrowed")
+        return tuple(dict.fromkeys(notices))
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         path, body = _PATH, self._body(generation)
         if generation.images:  # /v1/completions would drop them
             path, body = _IMAGES_PATH, _with_images(body, generation)
-        async with self.http.generation(path, body, generation.traceparent) as call:
+        async with _naming_versions(), self.http.generation(path, body, generation.traceparent) as call:
             if not generation.streamed:
                 reply = _decode_chunk(await call.read())
                 if not reply.choices or not reply.choices[0].finish_reason:
@@ -172,7 +192,8 @@ class VllmHttpBackend(RemoteBackend):
         if pairs := [each.texts for each in batch.inputs if each.texts]:
             queries, documents = zip(*pairs, strict=True)
             body = fields | {"queries": queries, "documents": documents}
-            scores = await self.post("/score", _Scores, body, batch.traceparent)
+            async with _naming_versions():
+                scores = await self.post("/score", _Scores, body, batch.traceparent)
             return Pooled([pack([item.score]) for item in in_order(scores.data)], scores.usage.prompt_tokens)
         # This route takes ids, and gives them all the type 0.
         body = fields | {"input": [each.ids for each in batch.inputs]}
@@ -195,10 +216,29 @@ class VllmHttpBackend(RemoteBackend):
             body["structured_outputs"] = constraint
         if (schema := sampling.schema) is not None:
             # The one form in which a request can bound whitespace. Plain `json` leaves it to a server flag.
-            format_ = {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 1}
+            format_ = {"type": "json_schema", "json_schema": relaxed(schema, _string_lengths), "max_whitespace_cnt": 1}
             tag = msgspec.json.encode({"type": "structural_tag", "format": format_}).decode()
             body["structured_outputs"] = {"structural_tag": tag}
         return body
+
+
+@asynccontextmanager
+async def _naming_versions() -> AsyncIterator[None]:
+    try:
+        yield
+    except RejectedError as error:
+        if need := next((need for words, need in _TOO_OLD.items() if words in error.detail), None):
+            raise RejectedError(f"{error.summary}; {need}", error.detail) from None
+        raise
+
+
+def _string_lengths(part: Schema) -> Iterator[str]:
+    """In a string with a length, xgrammar allows no escape, so no quote or newline. And it allows a raw tab."""
+    if part.keys().isdisjoint(("enum", "const")):
+        if part.get("minLength"):
+            yield "minLength"
+        if "maxLength" in part:
+            yield "maxLength"
 
 
 def _with_images(completion: dict[str, Any], generation: Generation) -> dict[str, Any]:
@@ -214,7 +254,7 @@ def _with_images(completion: dict[str, Any], generation: Generation) -> dict[str
 
 def _delta(choice: _Choice, usage: _Usage | None) -> Delta:
     if choice.token_ids is None and choice.text:
-        raise BackendError("the server ignores return_token_ids; it needs a newer vLLM")
+        raise BackendError("the server ignores return_token_ids; it needs vLLM 0.10.2 or later")
     ids, logprobs, of_prompt = choice.token_ids or [], None, None
     if choice.logprobs and (content := choice.logprobs.content):
         logprobs = [Logprobs(at.logprob, [(top.token_id, top.logprob) for top in at.top_logprobs]) for at in content]

@@ -1,9 +1,20 @@
-"""How the gateway reads a stream of `vllm serve`."""
+"""What the gateway sends to `vllm serve`, and how it reads a stream of it."""
+
+import json
+import subprocess
 
 import pytest
 
+from gateway.backends import create_backend
+from gateway.backends.base import BackendContext, BackendError
+from gateway.config.schema import BackendConfig
+from gateway.types.generation import Generation, Sampling
+from tests.support.engines import vllm_environment
 from tests.support.process import one_model, stream_events
+from tests.support.replies import error_of
 from tests.support.scripted import Script, event
+
+STRING = {"type": "string"}
 
 
 def tokens(ids, finish=None):
@@ -26,3 +37,74 @@ def test_only_a_reply_that_nobody_watches_comes_in_parts(start_engine, start_gat
     for body in ({}, {"stream": True}, {"stop": "@"}):
         assert gateway.post(**body).status_code == 200
     assert [request.get("stream_interval") for request in engine.requests] == [interval, None, None]
+
+
+def numbers(count):
+    return list(range(100, 100 + count))
+
+
+def test_what_would_end_the_engine_is_never_sent(start_engine, start_gateway):
+    engine = start_engine()
+    gateway = start_gateway(one_model(engine.backend()))
+    beyond = {
+        "logit_bias": {"logit_bias": dict.fromkeys(numbers(1025), 1)},
+        "stop_token_ids": {"stop_token_ids": numbers(128), "min_tokens": 1},
+    }
+    for parameter, body in beyond.items():
+        reply = gateway.post(**body)
+        assert (reply.status_code, error_of(reply)["param"], engine.requests) == (400, parameter, [])
+    assert gateway.post(logit_bias=dict.fromkeys(numbers(1024), 1), stop_token_ids=numbers(128)).status_code == 200
+    assert gateway.post(stop_token_ids=numbers(100), min_tokens=1).status_code == 200
+
+
+def sent_for(gateway, engine, value):
+    schema = {"type": "object", "properties": {"a": value}, "required": ["a"]}
+    engine.say('{"a": "ab"}')
+    reply = gateway.post(response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}})
+    return engine.requests[-1]["structured_outputs"]["structural_tag"], reply.headers.get("x-gateway-notice")
+
+
+LENGTHS = [STRING | {"minLength": 1}, STRING | {"maxLength": 9}, {"type": ["string", "null"], "maxLength": 9}]
+
+
+def test_the_client_is_told_where_the_grammar_differs_from_its_schema(start_engine, start_gateway):
+    engine = start_engine()
+    gateway = start_gateway(one_model(engine.backend()))
+    for value in LENGTHS:
+        tag, notice = sent_for(gateway, engine, value)
+        assert notice == "schema_relaxed" and "Length" not in tag
+    tag, notice = sent_for(gateway, engine, STRING | {"pattern": "^a.+$"})
+    assert notice == "schema_narrowed" and "^a.+$" in tag
+    for exact in ({"minLength": 0}, {"enum": ["ab"], "maxLength": 2}, {"pattern": "^[a-z]+$"}):
+        assert sent_for(gateway, engine, STRING | exact)[1] is None
+
+
+XGRAMMAR = """
+import json, sys, xgrammar
+from xgrammar.testing import _is_grammar_accept_string as accepts
+tags, texts = json.load(sys.stdin)
+print(json.dumps([[accepts(xgrammar.Grammar.from_structural_tag(tag), text) for text in texts] for tag in tags]))
+"""
+
+
+@pytest.mark.full
+def test_the_real_xgrammar_then_allows_escapes_and_no_raw_tab(start_engine, start_gateway):
+    env, engine = vllm_environment(), start_engine()
+    gateway = start_gateway(one_model(engine.backend()))
+    tags = [sent_for(gateway, engine, value)[0] for value in LENGTHS]
+    texts = [*(json.dumps({"a": f"a{each}b"}) for each in '\n"\\'), '{"a": "a\tb"}']
+    command = [f"{env['VIRTUAL_ENV']}/bin/python", "-c", XGRAMMAR]
+    printed = subprocess.check_output(command, input=json.dumps([tags, texts]), env=env, text=True)
+    assert json.loads(printed.splitlines()[-1]) == [[True, True, True, False]] * len(LENGTHS)
+
+
+async def test_a_server_that_is_too_old_is_told_the_version_that_it_needs(start_engine):
+    engine = start_engine()
+    backend = create_backend(BackendContext(BackendConfig(**engine.backend()), None, None, None))
+    refusing = Script(status=400, raw=[b'{"message": "top_k must be -1 (disable), or at least 1, got 0."}'])
+    for script in (refusing, Script(raw=[event({"choices": [{"text": "Hi"}]})])):
+        engine.script = script
+        with pytest.raises(BackendError) as caught:
+            await anext(backend.generate(Generation(ids=[1], max_tokens=9, sampling=Sampling())))
+        assert "vLLM 0.10.2 or later" in caught.value.summary and "top_k" not in caught.value.summary
+    await backend.close()
