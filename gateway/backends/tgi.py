@@ -1,10 +1,9 @@
 """Hugging Face's Text Generation Inference. It takes text, and adds the tokenizer's BOS by itself."""
 
 import math
-import re
-from collections.abc import AsyncGenerator, Iterator
+from collections import deque
+from collections.abc import AsyncGenerator
 from ctypes import c_float
-from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal
 
 import msgspec
@@ -12,28 +11,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.backends.base import BackendError, BusyError, EngineInfo, Refusal, RejectedError
-from gateway.backends.keywords import ignored_keyword, lost_in_pasting
 from gateway.backends.remote import RemoteBackend, Size
-from gateway.grammar.schemas import BOUNDS, children, regex_of, resolve, subschemas
-from gateway.types.generation import Delta, Generation, Logprobs, Sampling, Schema
+from gateway.backends.tgi_grammar import for_tgi, grammar_refusal, is_narrowed
+from gateway.grammar.schemas import regex_of
+from gateway.types.generation import Delta, Generation, Logprobs, Sampling
 from gateway.types.notice import Notices
 
 _ROUND = 1024  # TGI generates in rounds of this many tokens, and its grammar starts again in each
 _MAX_TOP_TOKENS = 5  # TGI's default, which /info does not report
-# TGI compiles a new grammar while every request on the server waits, and writes out each repeat that a bound allows.
-_MAX_REPEATS, _MAX_PATTERN_CHARACTERS = 32, 1000
 _CHANGE_SCORES = ("top_k", "top_p", "typical_p", "repetition_penalty", "scaled_frequency_penalty", "watermark")
-# What its regular expressions surely have: no anchors, flags, lazy repeats, nested classes or Unicode properties.
-_ESCAPE = r"\\[dDwWsSnrt\W]"
-_PLAIN_REGEX = re.compile(
-    rf"(?:{_ESCAPE}|\[(?:{_ESCAPE}|[^][\\])++\]|\(\?:|\((?!\?)|(?:[*+?]|{{\d+,?\d*}})(?![*+?{{])|[^][\\^$(*+?{{}}])*+"
-)
-_DEFINITIONS = ("$defs", "definitions")
-_GIVES_A_TYPE = ("type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")
 
 
 class _Info(Struct):
     max_total_tokens: Size
+    model_id: str | None = None
     max_stop_sequences: int = 4
     max_concurrent_requests: Size | None = None
     max_input_tokens: Size | None = None
@@ -90,6 +81,7 @@ class TgiBackend(RemoteBackend):
             max_prompt_tokens=info.max_input_tokens,
             max_grammar_tokens=_ROUND,
             slots=info.max_concurrent_requests,
+            source=info.model_id,
         )
 
     async def tokenize(self, text: str) -> list[int]:
@@ -118,24 +110,19 @@ class TgiBackend(RemoteBackend):
         return [Logprobs(_logprob(token)) for token in prefill[1:]]
 
     def notices(self, sampling: Sampling) -> Notices:
-        """TGI takes logprobs from the scores that it samples from. Other engines give the model's own."""
+        notices: Notices = ("schema_narrowed",) if is_narrowed(sampling.schema) else ()
         if sampling.logprobs is None:
-            return ()
+            return notices
+        # TGI takes logprobs from the scores that it samples from. Other engines give the model's own.
         changes_scores = sampling.is_constrained or any(map(sampling.uses, _CHANGE_SCORES))
-        return ("logprobs_processed",) if changes_scores or sampling.temperature not in (0, 1) else ()
+        return (*notices, "logprobs_processed") if changes_scores or sampling.temperature not in (0, 1) else notices
 
     def refusal(self, sampling: Sampling) -> Refusal | None:
         if (sampling.logprobs or 0) > _MAX_TOP_TOKENS:
             return Refusal("alternatives", f"tgi gives at most {_MAX_TOP_TOKENS} alternatives")
         if sampling.prompt_logprobs:
             return Refusal("prompt_logprobs", "tgi gives no alternatives for a prompt's tokens; set `logprobs` to 0")
-        if len(regex_of(sampling) or "") > _MAX_PATTERN_CHARACTERS:
-            return Refusal("regex", f"tgi stalls while it compiles more than {_MAX_PATTERN_CHARACTERS} characters")
-        if sampling.regex and (refusal := _regex_refusal(sampling.regex)):
-            return refusal
-        if sampling.schema is not None and (refusal := _schema_refusal(sampling.schema)):
-            return refusal
-        return super().refusal(sampling)
+        return grammar_refusal(sampling, self.context.vocabulary) or super().refusal(sampling)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         body = {"inputs": generation.text, "parameters": self._parameters(generation)}
@@ -152,13 +139,14 @@ class TgiBackend(RemoteBackend):
             yield replace(delta, prompt_logprobs=scores)
             return
         async with self.http.generation("/generate_stream", body, generation.traceparent) as call:
-            count = 0
+            count, latest = 0, deque[int](maxlen=4)  # no character has more tokens
             while True:
                 for data in await call.events():
                     event = _decode_event(data)
                     if event.token is None:
                         raise _error(event)
                     count += 1
+                    latest.append(event.token.id)
                     top = [event.top_tokens] if event.top_tokens else None
                     delta = _delta([event.token], top, with_logprobs, event.details)
                     if scores is not None and count == 1:
@@ -167,6 +155,10 @@ class TgiBackend(RemoteBackend):
                         # TGI begins no round that lacks room for all its tokens, however few of them are wanted.
                         is_short = event.details.finish_reason == "length" and _ROUND <= count < generation.max_tokens
                         yield replace(delta, resumable=is_short)
+                        return
+                    if count % _ROUND == 0 and self.context.vocabulary.decode(latest).endswith("\ufffd"):
+                        # TGI drops the text of a round that ends inside a character, and would begin the reply again.
+                        yield replace(delta, finish="length")
                         return
                     yield delta
 
@@ -199,7 +191,7 @@ class TgiBackend(RemoteBackend):
         if sampling.logprobs:
             parameters["top_n_tokens"] = sampling.logprobs
         if sampling.schema is not None:
-            parameters["grammar"] = {"type": "json", "value": sampling.schema}
+            parameters["grammar"] = {"type": "json", "value": for_tgi(sampling.schema)}
         elif regex := regex_of(sampling):
             parameters["grammar"] = {"type": "regex", "value": regex}
         return parameters
@@ -232,77 +224,3 @@ def _error(event: _Event) -> BackendError:
     if event.error_type == "overloaded":
         return BusyError("TGI is overloaded")
     return BackendError("TGI failed while generating", event.error or "")
-
-
-def _regex_refusal(regex: str) -> Refusal | None:
-    """TGI does not check a pattern, and one that it cannot compile fails every request in the batch."""
-    if not _PLAIN_REGEX.fullmatch(regex):
-        return Refusal("regex", "tgi takes no anchors, flags, lazy repeats or Unicode classes in a pattern")
-    if _pattern_repeats(regex) > _MAX_REPEATS:
-        return Refusal("regex", f"tgi stalls while it compiles a pattern whose counts add up to over {_MAX_REPEATS}")
-    return None
-
-
-def _schema_refusal(schema: Schema) -> Refusal | None:
-    if not schema.get("properties") or "anyOf" in schema:
-        return Refusal("schema", "tgi's grammar needs one object with named `properties` at the top")
-    try:
-        references = _references_in_order(schema)
-    except CycleError:
-        return Refusal("schema", "tgi's grammar is a regular expression, and cannot follow a recursive `$ref`")
-    if any(part.keys().isdisjoint(_GIVES_A_TYPE) for part in subschemas(schema)):
-        # Its alternatives for "any value" lack their brackets, so the reply may end after one of them.
-        return Refusal("schema", "tgi's grammar needs a `type` for every value")
-    if _repeats(schema, references) > _MAX_REPEATS:
-        return Refusal(
-            "schema",
-            "tgi stalls while it compiles large bounds: `minLength`, `maxLength`, `minItems`, `maxItems` and the "
-            f"counts in a `pattern` may add up to {_MAX_REPEATS} repeats, and nested ones multiply",
-        )
-    return ignored_keyword(schema, "tgi", _ignored)
-
-
-def _ignored(part: Schema) -> Iterator[str]:
-    yield from (*BOUNDS, *lost_in_pasting(part))
-    if "properties" not in part and part.get("additionalProperties") is False:
-        yield "additionalProperties"
-
-
-def _references_in_order(root: Schema) -> list[str]:
-    """Each `$ref` after those that its target uses. Raises CycleError if one is recursive."""
-
-    def references(pointer: str) -> set[str]:
-        target = resolve(root, pointer) or {}
-        used = {key: value for key, value in target.items() if key not in _DEFINITIONS}
-        return {part["$ref"] for part in subschemas(used) if isinstance(part.get("$ref"), str)}
-
-    pointers = {part["$ref"] for part in subschemas(root) if isinstance(part.get("$ref"), str)}
-    return list(TopologicalSorter({pointer: references(pointer) for pointer in pointers}).static_order())
-
-
-def _repeats(root: Schema, references: list[str]) -> int:
-    """How many characters and values the schema's bounds add to its regular expression."""
-    targets: dict[str, tuple[int, int]] = {}
-
-    def measure(part: Schema) -> tuple[int, int]:
-        """The number of values that the part has, and the repeats within it."""
-        inner = [measure(child) for keyword, child in children(part) if keyword not in _DEFINITIONS]
-        if isinstance(part.get("$ref"), str):
-            inner.append(targets[part["$ref"]])
-        values, repeats = max(1, sum(each for each, _ in inner)), sum(each for _, each in inner)
-        items = max(1, _largest(part, "minItems", "maxItems"))
-        characters = _largest(part, "minLength", "maxLength") + _pattern_repeats(str(part.get("pattern", "")))
-        return values, items * repeats + (items - 1) * values + characters
-
-    for pointer in references:
-        targets[pointer] = measure(resolve(root, pointer) or {})
-    return measure(root)[1]
-
-
-def _largest(part: Schema, *keywords: str) -> int:
-    return max((int(bound) for bound in map(part.get, keywords) if isinstance(bound, int | float)), default=0)
-
-
-def _pattern_repeats(pattern: str) -> int:
-    counts = [max(1, int(count)) for count in re.findall(r"(\d{1,18}),?\}", pattern)]
-    return math.prod(counts) if "){" in pattern and sum(counts) <= _MAX_REPEATS else sum(counts)

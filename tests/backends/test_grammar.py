@@ -4,12 +4,13 @@ import json
 import re
 
 import pytest
-from outlines_core.json_schema import build_regex_from_schema
 
 from gateway.backends import create_backend
 from gateway.backends.base import BackendContext
+from gateway.backends.tgi_grammar import for_tgi
 from gateway.config.schema import BackendConfig
 from gateway.types.generation import Sampling
+from tests.support.tgi_rules import Grammar, TgiError, grammar_regex
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 ALL = ("tgi", "llamacpp", "vllm-http")
@@ -41,6 +42,13 @@ CASES = {
     "$ref": ({"$ref": "#/$defs/text", "description": "A name"}, "1", ()),
     "beside $ref": ({"$ref": "#/$defs/text", "maxLength": 1}, '"abc"', ALL),
     "recursion": ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "1", ("tgi",)),
+    "an object in an enum": ({"enum": [{"b": 1}]}, "1", ("tgi",)),
+    "an array as a constant": ({"const": [1]}, "1", ("tgi",)),
+    "an escape in a $ref": ({"$ref": "#/$defs/a~1b"}, "1", ("tgi",)),
+    "lazy pattern": (STRING | {"pattern": "^a+?$"}, '"z"', ("tgi",)),
+    "alternatives": (STRING | {"pattern": "^yes|no$"}, '"yes', ()),
+    "two types": ({"type": ["string", "null"], "maxLength": 2}, '"abc"', ()),
+    "date-time": (STRING | {"format": "date-time"}, '"20261-01-01T00:00:00Z"', ()),
     "any value": ({}, "", ("tgi",)),
     "a keyword as a name": ({"type": "object", "properties": {"minimum": INTEGER}}, '{"minimum": "a"}', ()),
 }
@@ -62,4 +70,36 @@ async def test_what_each_backend_refuses(kind):
 @pytest.mark.parametrize("name", [name for name, (_, _, kinds) in CASES.items() if "tgi" not in kinds])
 def test_tgis_grammar_library_enforces_what_is_not_refused(name):
     value, broken, _ = CASES[name]
-    assert not re.fullmatch(build_regex_from_schema(json.dumps(whole(value))), f'{{"a": {broken}}}')
+    assert not tgi_allows(value, broken)
+
+
+def tgi_allows(value, text):
+    return re.fullmatch(grammar_regex(Grammar("json", for_tgi(whole(value)))), f'{{"a": {text}}}')
+
+
+@pytest.mark.parametrize(
+    ("value", "allowed"),
+    [
+        ({"type": ["string", "null"]}, ["x", None]),
+        ({"type": ["string", "null"], "enum": ["x", None]}, ["x", None]),
+        ({"type": ["object", "null"], "properties": {"b": {"type": ["integer", "boolean"]}}}, [{"b": True}, None]),
+        ({"type": ["array", "null"], "items": {"type": ["string", "null"], "pattern": "^b$"}}, [["b", None], None]),
+        ({"type": "object", "properties": {'b"\\\n': INTEGER}, "required": ['b"\\\n']}, [{'b"\\\n': 1}]),
+        (STRING | {"pattern": "^yes|no$"}, ["yes", "no"]),
+        (STRING | {"pattern": "^yes"}, ["yes"]),
+        (STRING | {"format": "date-time"}, ["2026-12-31T23:59:59.5+01:00", "2026-01-01T00:00:00Z"]),
+    ],
+)
+def test_tgi_gets_a_schema_in_a_form_that_allows_its_values(value, allowed):
+    assert [each for each in allowed if tgi_allows(value, json.dumps(each))] == allowed
+
+
+@pytest.mark.parametrize("value", [{"type": ["string", "null"]}, {"enum": [{"b": 1}]}, {"$ref": "#/$defs/a~1b"}])
+def test_the_test_server_refuses_what_tgi_does(value):
+    with pytest.raises(TgiError) as caught:
+        grammar_regex(Grammar("json", whole(value)))
+    assert "cannot compile regex from schema" in caught.value.body["error"]
+
+
+def test_the_test_server_writes_no_newline_in_a_string():
+    assert tgi_allows(STRING, json.dumps('"')) and not tgi_allows(STRING, json.dumps("\n"))

@@ -160,7 +160,7 @@ def test_ids_that_no_text_gives_end_the_reply_at_the_round(tight):
         ({"top_p": 0.5}, True),
         ({"top_k": 5}, True),
         ({"temperature": 0, "repetition_penalty": 1.1}, True),
-        ({"response_format": object_of({"type": "string"})}, True),
+        ({"response_format": object_of({"type": "integer"})}, True),
     ],
 )
 def test_logprobs_that_are_not_the_models_own_get_a_notice(tgi, gateway, sampling, is_processed):
@@ -296,3 +296,33 @@ def test_a_prompt_that_tgi_will_not_score_is_refused(tgi, gateway, monkeypatch):
 def test_a_pattern_that_could_fail_or_stall_a_whole_batch_is_kept_away(gateway, pattern):
     error = error_of(gateway.post(guided_regex=pattern))
     assert error["param"] == "guided_regex" and "tgi" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("value", "notice"),
+    [
+        ({"type": ["string", "null"]}, "schema_narrowed"),
+        ({"type": ["string", "null"], "enum": ["x", None]}, None),
+        ({"type": ["integer", "null"]}, None),
+    ],
+)
+def test_a_list_of_types_is_served_and_the_limit_of_a_string_is_told(tgi, gateway, value, notice):
+    tgi.say('{"a": null}')
+    reply = gateway.post(response_format=object_of(value))
+    assert (reply.status_code, reply.headers.get("x-gateway-notice")) == (200, notice)
+
+
+@pytest.mark.parametrize(
+    "constraint", [*({"regex": each} for each in (r"[^\s\S]", "x{0}", "(?:)")), {"choice": ["\x04"]}]
+)
+def test_a_pattern_that_would_fail_the_whole_batch_is_never_sent(tgi, gateway, constraint):
+    before = len(tgi.requests)
+    assert "tgi fails on" in error_of(gateway.post(structured_outputs=constraint))["message"]
+    assert len(tgi.requests) == before
+
+
+def test_a_round_that_ends_inside_a_character_ends_the_reply(tgi, gateway):
+    tgi.say([*tgi.encode(" word") * 1023, *tgi.encode("\U0001f9a9 word")])
+    choice = gateway.chat().choices[0]
+    assert (choice.finish_reason, choice.truncation["cause"]) == ("length", "backend_limit")
+    assert choice.message.content.count("word") == 1023
