@@ -1,9 +1,11 @@
 """llama.cpp's `llama-server`, through /completion with ids in."""
 
+import asyncio
 import copy
 import json
 import re
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -11,8 +13,8 @@ import msgspec
 from cachetools import LRUCache
 from msgspec import Struct
 
-from gateway.backends.base import BackendContext, BackendError, EngineInfo, Refusal, RejectedError
-from gateway.backends.http import error_for
+from gateway.backends.base import BackendContext, BackendError, BusyError, EngineInfo, Refusal, RejectedError
+from gateway.backends.http import NoRouteError, error_for
 from gateway.backends.keywords import ignored_keyword, lost_in_pasting
 from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens
 from gateway.backends.remote_embeddings import embed
@@ -34,11 +36,13 @@ class _Settings(Struct):
 class _Props(Struct):
     default_generation_settings: _Settings
     total_slots: Size | None = None
+    model_path: str | None = None
 
 
 class _Adapter(Struct):
     id: int
     path: str
+    scale: float = 1.0
 
 
 class _Token(Struct):
@@ -68,6 +72,38 @@ class _Event(Struct, gc=False):
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
+class _Cache:
+    """The server's KV cache. Its slots may share one, and nothing shows that until it is full and they all fail.
+
+    From then on, a generation waits until the cache has room for all that it may write.
+    """
+
+    def __init__(self, props: _Props | None) -> None:
+        self.props = props
+        self.length = props.default_generation_settings.n_ctx if props else 0
+        self._is_shared = False
+        self._reserved = 0
+        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+
+    @asynccontextmanager
+    async def room_for(self, tokens: int) -> AsyncIterator[None]:
+        async with self._turn:  # in order, or short ones would keep a long one waiting for ever
+            while self._is_shared and self._reserved and self._reserved + tokens > self.length:
+                self._freed.clear()
+                await self._freed.wait()
+            self._reserved += tokens
+        try:
+            yield
+        except BackendError as error:
+            if "Context size has been exceeded" not in error.detail:
+                raise
+            self._is_shared = True
+            raise BusyError("the cache that llama-server's slots share is full") from None
+        finally:
+            self._reserved -= tokens
+            self._freed.set()
+
+
 class LlamaCppBackend(RemoteBackend):
     # Its stream has no event for a token that ends inside a character, so no id or logprob either.
     # Its frequency and presence penalties count the prompt too: not OpenAI's.
@@ -81,7 +117,7 @@ class LlamaCppBackend(RemoteBackend):
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
         self._enforced: LRUCache[int, bool] = LRUCache(1024)  # by the hash of a schema or grammar
-        self._slot_length = 0
+        self._cache = _Cache(None)
         self._loaded: list[_Adapter] = []
         self._adapter_ids: dict[str, int] = {}
 
@@ -93,17 +129,26 @@ class LlamaCppBackend(RemoteBackend):
 
     async def start(self) -> EngineInfo:
         props = await self.ask("/props", _Props)
-        self._slot_length = props.default_generation_settings.n_ctx
-        if wanted := self.context.model.adapters:
+        if props != self._cache.props:
+            self._cache = _Cache(props)
+        try:
             self._loaded = await self.ask("/lora-adapters", list[_Adapter])
-            self._adapter_ids = {
-                adapter.name: loaded.id
-                for adapter in wanted
-                for loaded in self._loaded
-                if loaded.path == adapter.path or PurePath(loaded.path).name == f"{adapter.name}.gguf"
-            }
-        adapters = frozenset(self._adapter_ids)
-        return EngineInfo(context_length=self._slot_length, slots=props.total_slots, adapters=adapters)
+        except NoRouteError:  # hidden by a proxy. A scale of 0 for the first turns them all off
+            self._loaded = [_Adapter(0, "", 0)]
+        if self.context.files.pooler and any(loaded.scale for loaded in self._loaded):
+            raise BackendError("the server would apply an adapter to every embedding; start it without --lora")
+        self._adapter_ids = {
+            adapter.name: loaded.id
+            for adapter in self.context.model.adapters
+            for loaded in self._loaded
+            if loaded.path == adapter.path or PurePath(loaded.path).name == f"{adapter.name}.gguf"
+        }
+        return EngineInfo(
+            context_length=self._cache.length,
+            slots=props.total_slots,
+            source=props.model_path,
+            adapters=frozenset(self._adapter_ids),
+        )
 
     def _lora(self, adapter: str | None) -> dict[str, Any]:
         """Every adapter gets a scale, because a request that names none gets them all."""
@@ -134,7 +179,7 @@ class LlamaCppBackend(RemoteBackend):
         return super().refusal(sampling) or ignored_keyword(sampling.schema, "llamacpp", _ignored)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
-        body = _body(generation, self._slot_length) | self._lora(generation.adapter)
+        body = _body(generation, self._cache.length) | self._lora(generation.adapter)
         if "json_schema" in body and not await self._enforces(json_schema=body["json_schema"]):
             raise RejectedError("llama-server cannot build a grammar for the schema; its limits may be too large")
         if grammar := generation.sampling.grammar:
@@ -142,7 +187,10 @@ class LlamaCppBackend(RemoteBackend):
             trial = re.sub(r"\broot\b", "root-given", grammar) + '\nroot ::= "y" root-given'
             if not await self._enforces(grammar=trial):
                 raise RejectedError("llama-server cannot compile the grammar; look for left recursion or large counts")
-        async with self.http.generation("/completion", body, generation.traceparent) as call:
+        async with (
+            self._cache.room_for(len(generation.ids) + generation.max_tokens),
+            self.http.generation("/completion", body, generation.traceparent) as call,
+        ):
             reported, special_ids = 0, self.context.vocabulary.special_ids
             ids: list[int] = []
             while True:
@@ -169,7 +217,7 @@ class LlamaCppBackend(RemoteBackend):
         try:
             return await embed(self, batch, embd_normalize=_EUCLIDEAN if batch.normalize else _NO_NORM)
         except BackendError as error:
-            if "physical batch size" in str(error):  # a 500, which would cast doubt on a healthy replica
+            if "physical batch size" in error.detail:  # a 500, which would cast doubt on a healthy replica
                 raise RejectedError("an input is longer than llama-server's --ubatch-size", error) from None
             raise
 

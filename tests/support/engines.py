@@ -95,12 +95,13 @@ class EngineServer:
         return {"type": self.kind, "url": self.url, **settings}
 
 
-def llama_server(folder, model="smollm2.gguf", *arguments):
+def llama_server(folder, model="smollm2.gguf", *arguments, slots=2):
+    """With `slots=-1` it has its default: four that share one cache."""
     path = needs.TOOLS / model
     if not path.is_file():
         needs.missing(f".tools/{model}")
-    command = [needs.program("llama-server"), "--model", path, "--ctx-size", 2048, "--parallel", 2, "--threads", 1]
-    return EngineServer("llamacpp", [*command, *arguments], folder)
+    command = [needs.program("llama-server"), "--model", path, "--ctx-size", 2048, "--parallel", slots]
+    return EngineServer("llamacpp", [*command, "--threads", 1, *arguments], folder)
 
 
 def vllm_server(folder, *arguments, model=SMOLLM2):

@@ -1,12 +1,15 @@
 """Real llama-server processes."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import httpx
 import jsonschema
 import openai
 import pytest
 
+from tests.support.adapters import write_gguf_adapter
 from tests.support.engines import FRANCE, PARIS, endless, llama_server, text_of
 from tests.support.process import Gateway, one_model
 
@@ -65,3 +68,35 @@ def test_escapes_that_the_servers_grammar_lacks_are_enforced(gateway, pattern):
 def test_a_grammar_that_the_server_would_drop_is_refused(gateway):
     with pytest.raises(openai.BadRequestError, match="cannot build a grammar"):
         ask_for(gateway, {"type": "string", "maxLength": 5000})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_requests_that_each_fit_a_shared_cache_are_all_served(cleanup, start_gateway, tmp_path, stream):
+    server = cleanup.enter_context(llama_server(tmp_path, "smollm2.gguf", "--ctx-size", 512, slots=-1))
+    gateway = start_gateway(one_model(server.wait().backend()))
+
+    def tokens_written(word):
+        # The prompts of the streams fit together, so those fail after they have begun.
+        prompt, limit = f" {word}" * (110 if stream else 190), 40 if stream else 4
+        settings = {"model": "chat", "prompt": prompt, "max_tokens": limit, "extra_body": {"ignore_eos": True}}
+        settings |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        reply = gateway.client.completions.create(**settings, temperature=0)
+        return (list(reply)[-1] if stream else reply).usage.completion_tokens / limit
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(tokens_written, ("red", "green", "blue", "black"))) == [1] * 4
+    assert "Context size has been exceeded" in server.log_path.read_text()
+    assert not gateway.events("replica_down")
+
+
+def test_an_adapter_that_the_model_does_not_list_is_turned_off(cleanup, start_gateway, gateway, tmp_path):
+    adapter = write_gguf_adapter(tmp_path / "other.gguf")
+    server = cleanup.enter_context(llama_server(tmp_path, "smollm2.gguf", "--lora", adapter)).wait()
+    prompt = "Once upon a time, a"
+
+    def through(each):
+        return each.post("/v1/completions", prompt=prompt, max_tokens=16, temperature=0).json()["choices"][0]["text"]
+
+    body = {"prompt": prompt, "n_predict": 16, "temperature": 0}
+    with_adapter = httpx.post(f"{server.url}/completion", json=body, timeout=120).json()["content"]
+    assert through(start_gateway(one_model(server.backend()))) == through(gateway) != with_adapter
