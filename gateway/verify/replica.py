@@ -1,12 +1,13 @@
-"""Checks a live replica's tokenizer against ours."""
+"""Checks a live replica's tokenizer against ours, and the model that it names."""
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from gateway.backends.base import Backend, EngineInfo
-from gateway.config.schema import CheckName
+from gateway.config.schema import BackendConfig, CheckName
 from gateway.model.files import token_ids
 from gateway.prompt import probes
 from gateway.prompt.inputs import InputEncoder
@@ -23,11 +24,38 @@ from gateway.verify.live import Result, Subject
 from gateway.verify.report import Difference, Finding
 
 _SAME_MODEL = "Serve the same model and revision on both sides, or set the model's `tokenizer` to the backend's."
+_HUB_ID = re.compile(r"(?!models?/)\w[\w.-]*/([\w.-]+)(?<!\.gguf)")
+_IN_HUB_CACHE = re.compile(r"/models--[^/]+?--([^/]+)/snapshots/[^/]+$")
+_SIZE = re.compile(r"(?<![a-z\d.])\d+(?:\.\d+)?[mb](?![a-z\d])")
 
 
 async def check_tokenizer(replica: Subject, tokenizer: ModelTokenizer) -> Result:
     found = await _compare(replica.backend, replica.engine, tokenizer, replica.window.max_prompt_tokens)
+    found += _compare_names(replica.model.model, replica.engine.source or "", replica.backend.context.config)
     return Result(found + await check_guess_on_replica(replica.backend, tokenizer, replica.model))
+
+
+def _compare_names(ours: str, theirs: str, backend: BackendConfig) -> list[Finding]:
+    """Models of one family share a tokenizer, so only the name shows that a lone replica holds another of them."""
+    (our_name, our_is_hub), (their_name, their_is_hub) = _name_in(ours), _name_in(theirs)
+    if our_is_hub and their_is_hub:
+        differ = not their_name.startswith(our_name) if backend.quantization else their_name != our_name
+    else:  # a path may be called anything, so it tells only by a size
+        our_sizes, their_sizes = set(_SIZE.findall(our_name)), set(_SIZE.findall(their_name))
+        differ = bool(our_sizes and their_sizes) and our_sizes.isdisjoint(their_sizes)
+    if not differ:
+        return []
+    summary = f"the model is {ours!r}, but the server says that it has loaded {theirs[:200]!r}"
+    fix = "Correct the model's `model` or the backend's `url`. None is needed if both names mean the same weights."
+    return [Finding("weights", "warning", summary, cause="The server may hold another model.", fix=fix)]
+
+
+def _name_in(source: str) -> tuple[str, bool]:
+    """A model's name without its owner, since mirrors have other owners, and whether it is from a Hub id."""
+    source = source[-500:].lower().rstrip("/")
+    if on_hub := _IN_HUB_CACHE.search(source) or _HUB_ID.fullmatch(source):
+        return on_hub[1], True
+    return source.rpartition("/")[2], False
 
 
 async def _compare(backend: Backend, engine: EngineInfo, tokenizer: ModelTokenizer, window: int) -> list[Finding]:

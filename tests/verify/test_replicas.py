@@ -4,8 +4,10 @@ import json
 from contextlib import ExitStack
 
 import pytest
+from aiohttp import web
 
 from tests.support.folders import add_tokens, edited, model_folder, update, write
+from tests.support.needs import SMOLLM2
 from tests.support.process import one_model, run_command
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.tgi_server import TgiServer
@@ -108,3 +110,27 @@ def test_weights_that_continue_nothing_are_quarantined(replicas):
         "weights": "failed",
     }
     assert statuses(replicas["ids-babbler"]) == ("quarantined", expected)
+
+
+class Named(ScriptedEngine):
+    root = None
+
+    async def _models(self, _):
+        return web.json_response({"data": [{"id": "served", "root": self.root, "max_model_len": self.context}]})
+
+
+def test_a_server_that_names_another_model_gets_a_warning_with_both_names(cleanup, tmp_path):
+    larger = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    others = [larger, "HuggingFaceTB/SmolLM2-135M", "/models/smollm2-360m", "/hub/models--a--SmolLM2-135M/snapshots/1f"]
+    silent = [None, SMOLLM2, "mirror/smollm2-135m-instruct", "served", "/mnt/models", "models/chat", "/data/smol-135m/"]
+    backends = []
+    for number, root in enumerate(others + silent):
+        engine = cleanup.enter_context(Named())
+        engine.root = root
+        backends.append(engine.backend(name=f"r{number}"))
+    write(tmp_path, "gateway.yaml", one_model(*backends))
+    result = run_command("verify", "--config", tmp_path / "gateway.yaml", "--json")
+    assert result.returncode == 0, result.stderr
+    for root, replica in zip(others + silent, json.loads(result.stdout)["models"][0]["replicas"], strict=True):
+        warnings = [each["summary"] for each in replica["findings"] if each["status"] == "warning"]
+        assert [SMOLLM2 in each and repr(root) in each for each in warnings] == [True] * (root in others), root
