@@ -57,7 +57,16 @@ spec:
             {{- with $model.adapters }}
             {{- $adapters := list }}
             {{- range . }}
-            {{- $adapters = append $adapters (printf "%s=%s" .name (required "an adapter needs a `path` for the TGI pool to load" .path)) }}
+            {{- $path := required "an adapter needs a `path` for the TGI pool to load" .path }}
+            {{- if regexMatch "[,=@]" (print .name $path) }}
+            {{- fail (printf "the adapter %s: TGI takes no `,`, `=` or `@` in a name or a path" .name) }}
+            {{- else if hasPrefix "/" $path }}
+            {{- $adapters = append $adapters (printf "%s=%s" .name $path) }}
+            {{- else if eq .name $path }}
+            {{- $adapters = append $adapters $path }}
+            {{- else }}
+            {{- fail (printf "the adapter %s: TGI downloads an adapter only under its Hub id. Name it %s, or mount its folder with tgi.extraVolumeMounts and give that absolute `path`" .name $path) }}
+            {{- end }}
             {{- end }}
             - --lora-adapters
             - {{ join "," $adapters | quote }}
