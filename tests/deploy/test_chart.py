@@ -63,6 +63,8 @@ def test_the_gateway_accepts_the_rendered_configuration(options, tmp_path):
         ({"tgi": {"enabled": True, "autoscaling": {"enabled": True}}}, "set tgi.autoscaling.metrics"),
         ({"replicas": 2, "cache": {"size": "1Gi"}}, "must be ReadWriteMany"),
         ({"tgi": {"enabled": True, "model": "other"}}, "none of: chat"),
+        (one_model(adapters=[{"name": "a", "path": "org/a"}]) | {"tgi": {"enabled": True}}, "only under its Hub id"),
+        (one_model(adapters=[{"name": "a", "path": "/a,b"}]) | {"tgi": {"enabled": True}}, "TGI takes no `,`"),
         ({"tgi": {"maxTotalTokens": 4096}}, "must be less than"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
         ({"httpRoute": {"enabled": True}}, "httpRoute.parentRefs"),
@@ -120,9 +122,9 @@ def test_a_pod_without_gpus_is_replaced_before_it_stops_and_the_autoscaler_owns_
 
 
 def test_the_tgi_pool_loads_the_models_adapters():
-    adapters = [{"name": "sql", "path": "org/sql-lora"}, {"name": "legal", "path": "/data/legal"}]
+    adapters = [{"name": "org/sql-lora", "path": "org/sql-lora"}, {"name": "legal", "path": "/data/legal"}]
     release = Release("vllm-tgi-overflow", **one_model({"type": "vllm"}, adapters=adapters, require_agreement=True))
-    assert "--lora-adapters sql=org/sql-lora,legal=/data/legal " in " ".join(release.container(TGI)["args"])
+    assert "--lora-adapters org/sql-lora,legal=/data/legal " in " ".join(release.container(TGI)["args"])
     assert release.config["models"][0]["adapters"] == adapters
 
 

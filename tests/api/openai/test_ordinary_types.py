@@ -65,7 +65,7 @@ def test_only_what_cannot_be_enforced_is_left_out(gateway, engine):
         price=STRING | {"pattern": r"^(?!^[-+.]*$)[+-]?\d*\.?\d*$"},
         digits=digits,
     )
-    assert reply.headers["x-gateway-notice"] == "schema_relaxed"
+    assert reply.headers["x-gateway-notice"] == "schema_narrowed, schema_relaxed"
     assert enforced(engine) == {
         "url": STRING | {"format": "uri"},
         "uniqueItems": tags,
