@@ -16,6 +16,7 @@ from aiohttp import web
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from gateway.verify.adapters import TEXTS as ADAPTER_PROBES
 from tests.support.needs import SMOLLM2
 
 # What the gateway's weights check asks of a model.
@@ -96,6 +97,7 @@ class ScriptedEngine:
         self.health_hangs = False
         self.metrics_page = ""
         self.adapters = []
+        self.adapter_script = lambda name: Script(logprob=-1.5 if name in self.adapters else -0.5)  # for their probes
         self.scoring_script = Script()  # its `logprob` stands for the weights
         self.probes_wait = False  # as behind other requests in a full engine
         self.requests, self.headers = [], []
@@ -193,6 +195,8 @@ class ScriptedEngine:
             return Script(word, fault="hang" if self.probes_wait else None)
         if body.get("echo") and SCORED_WORDS in self.tokenizer.decode(body["prompt"]):
             return self.scoring_script
+        if body.get("logprobs") == 5 and self.tokenizer.decode(body["prompt"]) in ADAPTER_PROBES:
+            return self.adapter_script(body["model"])
         if is_grammar_probe(body):
             self.grammar_probes.append(body)
             return self.grammar_script
