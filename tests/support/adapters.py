@@ -21,8 +21,8 @@ def _matrices(width):
         )
 
 
-def write_adapter(folder, width=_WIDTH, **settings):
-    """With another width, it is an adapter of another model."""
+def write_adapter(folder, width=_WIDTH, scale=1, root="model", **settings):
+    """With another width, it is an adapter of another model. With another root, it matches no module."""
     folder.mkdir(exist_ok=True)
     config = {
         "peft_type": "LORA",
@@ -33,7 +33,7 @@ def write_adapter(folder, width=_WIDTH, **settings):
     }
     (folder / "adapter_config.json").write_text(json.dumps(config | settings))
     tensors = {
-        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{side}.weight": matrix
+        f"base_model.model.{root}.layers.{layer}.self_attn.v_proj.lora_{side}.weight": matrix * scale
         for layer, *pair in _matrices(width)
         for side, matrix in zip("AB", pair, strict=True)
     }

@@ -1,6 +1,6 @@
 """A replica gets an adapter's requests only once it has shown that it has the adapter."""
 
-import signal
+import random
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -10,12 +10,14 @@ from gateway.config.schema import AdapterConfig, BackendConfig, ModelConfig
 from gateway.model.adapter import read_adapters
 from gateway.types.errors import SetupError
 from tests.support.adapters import write_adapter
+from tests.support.engines import ONE_THREAD, vllm_worker, with_vllm
 from tests.support.process import Gateway, one_model, run_command, wait_until
+from tests.support.reloads import reload
 from tests.support.replies import error_of
-from tests.support.scripted import ScriptedEngine
+from tests.support.scripted import Script, ScriptedEngine
 from tests.support.tgi_server import TgiServer
 
-ROUTING = {"health_interval_seconds": 0.3, "verify_interval_seconds": 1}
+ROUTING = {"health_interval_seconds": 0.3, "verify_interval_seconds": 0.3}
 
 
 def configuration(engines, adapters=("sql", "legal", "absent"), **settings):
@@ -25,14 +27,22 @@ def configuration(engines, adapters=("sql", "legal", "absent"), **settings):
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def shared_site(tmp_path_factory):
     with ExitStack() as stack:
         engines = {"vllm": stack.enter_context(ScriptedEngine()), "tgi": stack.enter_context(TgiServer())}
-        engines["vllm"].adapters, engines["tgi"].adapters = ["sql", "unlisted"], ["legal"]
         gateway = stack.enter_context(Gateway(tmp_path_factory.mktemp("adapters"), configuration(engines)))
-        gateway.engines = engines
-        wait_for_adapters(gateway, ["sql"], ["legal"])
+        gateway.engines, gateway.sound_script = engines, engines["vllm"].adapter_script
         yield gateway
+
+
+@pytest.fixture
+def site(shared_site):
+    """Each test begins with `sql` on vLLM and `legal` on TGI."""
+    vllm, tgi = shared_site.engines.values()
+    vllm.adapters, tgi.adapters, vllm.adapter_script = ["sql", "unlisted"], ["legal"], shared_site.sound_script
+    reload(shared_site, configuration(shared_site.engines))
+    wait_for_adapters(shared_site, ["sql"], ["legal"])
+    return shared_site
 
 
 def wait_for_adapters(gateway, *expected):
@@ -75,10 +85,59 @@ def test_replicas_that_gain_or_lose_an_adapter_are_noticed(site):
 
 
 def test_a_reload_adds_an_adapter_and_accepts_one_that_cannot_be_proved(site):
-    site.write_config(configuration(site.engines, ["sql", "unlisted"], accept=["adapters"]))
-    site.process.send_signal(signal.SIGHUP)
-    site.wait_for_event("reloaded")
+    site.engines["vllm"].adapters = ["unlisted"]
+    reload(site, configuration(site.engines, ["sql", "unlisted"], accept=["adapters"]))
     assert [replica["adapters"] for replica in site.replicas()] == [["unlisted"], ["sql", "unlisted"]]
+
+
+def adapters_finding(gateway):
+    return next(finding for finding in gateway.replicas()[0]["findings"] if finding["check"] == "adapters")
+
+
+def test_a_listed_adapter_that_gives_the_base_models_logprobs_gets_no_requests_unless_that_is_accepted(site):
+    site.engines["vllm"].adapter_script = lambda _: Script()
+    wait_for_adapters(site, [], ["legal"])
+    assert "sql: with that name it gives the base model's logprobs" in adapters_finding(site)["summary"]
+    assert site.post(model="sql").status_code == 503
+    reload(site, configuration(site.engines, accept=["adapters"]))
+    assert site.replicas()[0]["adapters"] == ["sql"]
+
+
+def test_a_weak_adapter_serves_and_a_broken_one_harms_only_itself(site):
+    engine, scripts = site.engines["vllm"], {"legal": Script(logprob=-0.5001), "absent": Script(status=500)}
+    engine.adapter_script = lambda name: scripts.get(name, Script())
+    engine.adapters = ["sql", "legal", "absent"]
+    wait_for_adapters(site, ["legal"], ["legal"])
+    assert "absent: its probe failed" in adapters_finding(site)["summary"]
+
+
+def test_the_noise_of_a_busy_engine_changes_no_verdict(site):
+    engine, asked = site.engines["vllm"], []
+    engine.adapter_script = lambda name: Script(logprob=-0.501 if name == "legal" else -0.5)
+    engine.adapters = ["sql", "legal"]
+    wait_for_adapters(site, ["legal"], ["legal"])
+    noise = random.Random(1)
+    engine.adapter_script = lambda name: asked.append(name) or Script(logprob=-0.5 - noise.random() / 50)
+    wait_until(lambda: asked.count("legal") > 24)
+    assert site.replicas()[0]["adapters"] == ["legal"]
+
+
+def test_an_engine_that_refuses_logprobs_is_taken_at_its_word(site):
+    site.engines["vllm"].adapter_script = lambda _: Script(status=400)
+    site.engines["vllm"].adapters = ["sql", "legal"]
+    wait_for_adapters(site, ["legal", "sql"], ["legal"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["transformers", "vllm"])
+def test_a_real_engine_tells_a_faint_adapter_from_those_that_do_nothing(tmp_path, kind):
+    settings = {"faint": {"scale": 0.03}, "zeros": {"scale": 0}, "astray": {"root": "language_model.model"}}
+    adapters = [{"name": name, "path": write_adapter(tmp_path / name, **each)} for name, each in settings.items()]
+    backend, options = (vllm_worker(), with_vllm()) if kind == "vllm" else ({"type": kind}, {"env": ONE_THREAD})
+    with Gateway(tmp_path, one_model(backend, adapters=adapters), **options) as gateway:
+        wait_until(lambda: gateway.replicas()[0]["adapters"], 120)
+        assert gateway.replicas()[0]["adapters"] == ["faint"]
+        assert "zeros: with that name it gives the base model's logprobs" in adapters_finding(gateway)["summary"]
 
 
 def test_a_path_that_holds_no_adapter_is_refused_at_the_start(tmp_path):
