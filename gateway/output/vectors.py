@@ -1,13 +1,33 @@
 """From what an engine pooled to what the client gets."""
 
 import math
+from collections.abc import Collection
 
 from gateway.backends.base import BackendError
 from gateway.model.files import Pooler
 from gateway.types.pooling import Batch, Vector, pack, unpack
 
+_ROUNDING = 0.02  # of a length of 1, in bfloat16
+_EXACTLY = 1e-6  # a vector that nobody normalised does not come this close to a length of 1
 
-def validate_vectors(vectors: list[Vector], batch: Batch, pooler: Pooler) -> None:
+
+def validate_vectors(vectors: list[Vector], batch: Batch, pooler: Pooler, accept: Collection[str] = ()) -> None:
+    validate_numbers(vectors, batch, pooler)
+    if pooler.task != "embed":
+        return
+    lengths = [math.hypot(*unpack(vector)) for vector in vectors]
+    if 0 in lengths:
+        raise BackendError("a vector is all zeros")
+    if "normalization" in accept:
+        return
+    worst = max(lengths, key=lambda length: abs(length - 1))
+    if batch.normalize and abs(worst - 1) > _ROUNDING:
+        raise BackendError(f"a vector has length {worst:.3g}, and this model's have length 1")
+    if not batch.normalize and abs(worst - 1) < _EXACTLY:
+        raise BackendError("the vectors have length 1, and this model's keep their own length")
+
+
+def validate_numbers(vectors: list[Vector], batch: Batch, pooler: Pooler) -> None:
     if len(vectors) != len(batch.inputs):
         raise BackendError(f"the engine gave {len(vectors)} results for {len(batch.inputs)} inputs")
     for vector in vectors:

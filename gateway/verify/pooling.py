@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from operator import mul
 from statistics import fmean
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from gateway.backends.base import Backend, BackendError
+from gateway.backends.base import Backend, BackendContext, BackendError
 from gateway.backends.embedded import in_daemon_thread
 from gateway.model.final_norm import FinalNorm, read_final_norm
-from gateway.output.vectors import validate_vectors
+from gateway.output.vectors import validate_numbers
 from gateway.prompt.inputs import InputEncoder
 from gateway.types.pooling import Batch, ModelInput, unpack
 from gateway.verify.live import Result, Subject
@@ -24,6 +26,7 @@ _TOLERANCE = 0.02
 _LONGEST_MEAN = 0.95  # as a mean square. Over UNRELATED, small BERTs have 0.5 to 0.7
 _FAINT = 1e-3  # training can shrink a dimension's scale to 1e-33, and half precision then loses it
 _OTHER_MODEL = "Serve the same model and revision on both sides."
+_final_norms: WeakKeyDictionary[InputEncoder, FinalNorm | None] = WeakKeyDictionary()
 
 
 def probe_inputs(encoder: InputEncoder, length: int) -> list[ModelInput]:
@@ -38,7 +41,7 @@ async def ask(backend: Backend, inputs: list[ModelInput], normalize: bool = Fals
     pooled = await backend.pool(batch)
     if pooled.prompt_tokens not in (None, batch.tokens):
         raise BackendError(f"the engine read {pooled.prompt_tokens} tokens in place of {batch.tokens}")
-    validate_vectors(pooled.vectors, batch, backend.context.pooler)
+    validate_numbers(pooled.vectors, batch, backend.context.pooler)  # the lengths have a check of their own
     return [unpack(vector) for vector in pooled.vectors]
 
 
@@ -60,7 +63,9 @@ async def check_outputs(replica: Subject, encoder: InputEncoder) -> Result:
         (right,), (wrong,) = outputs
         return Result([_check_ranking(right, wrong, "score"), await _check_scores(backend, encoder, inputs, outputs)])
     ranking = _check_ranking(cosine(outputs[0], outputs[1]), cosine(outputs[0], outputs[2]), "cosine")
-    return Result([ranking, _check_lengths(outputs, pooler.normalize), await _check_pooling(backend, inputs[-1])])
+    return Result(
+        [ranking, _check_lengths(outputs, pooler.normalize), await _check_pooling(backend, encoder, inputs[-1])]
+    )
 
 
 def _check_ranking(right: float, wrong: float, measure: str) -> Finding:
@@ -89,7 +94,7 @@ def _are_unit(vectors: list[Numbers]) -> bool:
     return all(abs(math.hypot(*vector) - 1) < _TOLERANCE / 2 for vector in vectors)
 
 
-async def _check_pooling(backend: Backend, text: ModelInput) -> Finding:
+async def _check_pooling(backend: Backend, encoder: InputEncoder, text: ModelInput) -> Finding:
     """The last layer gives each token's vector a mean square of exactly 1, before it scales and shifts it.
 
     With the scale and shift undone, one token's vector has a mean square of 1, and a mean of several has less.
@@ -104,9 +109,8 @@ async def _check_pooling(backend: Backend, text: ModelInput) -> Finding:
 
     if pooler.dense:
         return skipped("a Dense step hides how the vector was pooled")
-    layers = context.files.text_config.get("num_hidden_layers") or context.files.text_config.get("n_layers") or 0
     try:
-        norm = await in_daemon_thread(lambda: read_final_norm(context.model.model, context.files.commit, layers))
+        norm = await _final_norm(context, encoder)
     except (OSError, ValueError) as error:
         return skipped(f"the model's weights could not be read: {error}")
     if norm is None or len(norm.scale) != pooler.dimensions or 0 in norm.scale:
@@ -130,6 +134,16 @@ async def _check_pooling(backend: Backend, text: ModelInput) -> Finding:
     cause = "The engine was started with another pooling, or its copy of the model lacks the pooling's files."
     fix = f"Start llama-server with --pooling {pooler.mode}, or `vllm serve` without --pooler-config."
     return Finding("pooling", "failed", f"{summary}, but the model pools by {pooler.mode}", UNRELATED, None, cause, fix)
+
+
+async def _final_norm(context: BackendContext, encoder: InputEncoder) -> FinalNorm | None:
+    """Kept for all replicas and verifications, since it may come from the Hub."""
+    config = context.files.text_config
+    layers = config.get("num_hidden_layers") or config.get("n_layers") or 0
+    if encoder not in _final_norms:
+        read = partial(read_final_norm, context.model.model, context.files.commit, layers)
+        _final_norms[encoder] = await in_daemon_thread(read)
+    return _final_norms[encoder]
 
 
 def _mean_square(vector: Numbers, norm: FinalNorm) -> float:
