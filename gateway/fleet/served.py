@@ -1,7 +1,10 @@
 """One model as it is served: its tokenizer, the verdict on its files, and its replicas."""
 
 import asyncio
-from functools import cached_property
+import time
+from collections.abc import Iterable
+from functools import cached_property, partial
+from weakref import WeakSet
 
 from gateway.backends import backend_class
 from gateway.config.schema import Defaults, ModelConfig
@@ -12,6 +15,7 @@ from gateway.prompt.limit import PromptLimit
 from gateway.prompt.prompter import Prompter
 from gateway.replicas.agreement import Agreement
 from gateway.replicas.group import ReplicaGroup
+from gateway.replicas.replica import Replica, share_slots
 from gateway.routing.image_tokens import ImageCounter
 from gateway.routing.scheduler import Scheduler
 from gateway.telemetry.metrics import Metrics
@@ -33,6 +37,9 @@ class ServedModel:
         self.needs_text = False  # some backend takes text, not ids
         self._failed: list[Finding] = []
         self._agreement = Agreement()
+        self._next_review: asyncio.TimerHandle | None = None
+        self._departed: WeakSet[Replica] = WeakSet()  # no longer used, but they may still run generations
+        self._unpublished: set[str] = set()  # groups
         self._is_retired = False
         self._metrics = metrics
         self._workers = workers
@@ -74,13 +81,20 @@ class ServedModel:
             message = f"This model's files failed the check `{first.check}`: {first.summary}. {first.fix or ''}".strip()
             raise ApiError(503, "model_not_verified", message, headers={"x-should-retry": "false"})
 
+    async def create_series(self, config: ModelConfig) -> None:
+        """Ahead of `start_groups`, which would otherwise hold the event loop for a millisecond for each backend."""
+        for name, _ in config.named_backends():
+            self._metrics.of(config.name, name)
+            await asyncio.sleep(0)
+
     def start_groups(self, config: ModelConfig) -> Groups:
         """The groups for a configuration. New ones begin to verify, but get no traffic before `switch_to`."""
         groups = {}
         for name, backend in config.named_backends():
             group = self.groups.get(name)
             if group is None or not group.can_become(config, backend):
-                group = ReplicaGroup(name, config, self.tokenizer, self._metrics, self._workers, self._changed)
+                changed = partial(self._changed, name)
+                group = ReplicaGroup(name, config, self.tokenizer, self._metrics, self._workers, changed)
             groups[name] = group
         return groups
 
@@ -96,8 +110,13 @@ class ServedModel:
         if self._failed:
             for name, _ in config.named_backends():
                 self._metrics.of(config.name, name).show_replicas(["quarantined"], 0, verified=False)
-        self._changed()
+        self._changed(*groups)
         return unused
+
+    def hand_over(self, successors: Iterable["ServedModel"]) -> None:
+        """To the models that a reload has made, so that they count what this one still runs on their engines."""
+        leaving = {*self.scheduler.replicas, *self._still_running(self.scheduler.replicas)}
+        share_slots(leaving, (replica for model in successors for replica in model.scheduler.replicas))
 
     async def retire(self) -> None:
         """Requests that have begun keep their replicas to the end, failover included."""
@@ -106,13 +125,44 @@ class ServedModel:
             await asyncio.sleep(0.1)
         await asyncio.gather(*(group.close() for group in self.groups.values()))
 
-    def _changed(self) -> None:
-        self.scheduler.replicas = [replica for group in self.groups.values() for replica in group.replicas]
-        self._agreement.review(self.scheduler.replicas, required=self.config.require_agreement)
+    def _changed(self, *group_names: str) -> None:
+        replicas = [replica for group in self.groups.values() for replica in group.replicas]
+        if replicas != self.scheduler.replicas:
+            self._use(replicas)
+        judged = self._review()
         self.scheduler.dispatch_waiting()
+        if not self._unpublished:
+            asyncio.get_running_loop().call_soon(self._publish)
+        self._unpublished.update(group_names, (replica.name for replica in judged))
+
+    def _use(self, replicas: list[Replica]) -> None:
+        before, self.scheduler.replicas = set(self.scheduler.replicas), replicas
+        share_slots(self._still_running(before.difference(replicas)), set(replicas) - before)
+        for replica in replicas:
+            replica.dispatch = self.scheduler.dispatch_waiting
+
+    def _still_running(self, leaving: Iterable[Replica]) -> list[Replica]:
+        """Of these, and of all that left before them."""
+        for replica in leaving:
+            self._departed.update((replica, *replica.twins))
+        return [replica for replica in self._departed if replica.running]
+
+    def _review(self) -> list[Replica]:
+        agreement, required = self._agreement, self.config.require_agreement
+        expects_more = not all(group.is_resolved for group in self.groups.values())
+        judged = agreement.review(self.scheduler.replicas, required=required, expects_more=expects_more)
+        if self._next_review:
+            self._next_review.cancel()
+        if agreement.deadline:
+            seconds = agreement.deadline - time.monotonic()
+            self._next_review = asyncio.get_running_loop().call_later(seconds, self._changed)
+        return judged
+
+    def _publish(self) -> None:
+        names, self._unpublished = self._unpublished, set()
         if not self._is_retired:  # the model that replaced it writes the same metrics
-            for group in self.groups.values():
-                group.publish()
+            for name in names & self.groups.keys():
+                self.groups[name].publish()
 
 
 class ChatModel(ServedModel):

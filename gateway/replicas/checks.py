@@ -27,7 +27,7 @@ class LiveCheck(Struct, frozen=True):
     ask: Callable[[Subject, Any], Awaitable[Result]]
     period: int | None  # in verifications. None: once for each start of the replica
     # Those that gate all requests run in turn, and the first to fail ends them. The others run beside the traffic.
-    gates: Literal["all requests", "some requests", "as `require_agreement` says"]
+    gates: Literal["all requests", "some requests", "by a vote"]
     applies: Callable[[ModelConfig, Any], bool] = lambda _model, _tokenizer: True
     explain: Callable[[Backend, str], Finding] | None = None  # an engine's error, if that counts against it
 
@@ -52,8 +52,8 @@ CHECKS = (
     LiveCheck("grammar", Prompter, check_grammar, None, "some requests", explain=grammar_error_finding),
     LiveCheck("adapters", Prompter, check_adapters, 1, "some requests", _has_adapters),
     # Weights seldom change without a restart.
-    LiveCheck("agreement", Prompter, score_reference_chat, 10, "as `require_agreement` says", _has_peers),
-    LiveCheck("agreement", InputEncoder, fixed_outputs, 1, "as `require_agreement` says", _has_peers),
+    LiveCheck("agreement", Prompter, score_reference_chat, 10, "by a vote", _has_peers),
+    LiveCheck("agreement", InputEncoder, fixed_outputs, 1, "by a vote", _has_peers),
     LiveCheck("images", Prompter, check_images, 1, "some requests", _takes_images, images_error_finding),
 )
 

@@ -1,6 +1,7 @@
 """The replicas of one entry under `backends`: one, or one for each address of a DNS name."""
 
 import asyncio
+from bisect import insort
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -37,6 +38,7 @@ class ReplicaGroup:
         self._workers = workers
         self._changed = changed
         self._members: dict[str | None, tuple[Supervisor, asyncio.Task[None]]] = {}
+        self.replicas: list[Replica] = []
         self._leaving: set[asyncio.Task[None]] = set()
         self._resolved = asyncio.Event()
         self._following = asyncio.create_task(self._follow_dns()) if config.discover else None
@@ -45,8 +47,8 @@ class ReplicaGroup:
             self._resolved.set()
 
     @property
-    def replicas(self) -> list[Replica]:
-        return sorted((supervisor.replica for supervisor, _ in self._members.values()), key=lambda r: r.identity)
+    def is_resolved(self) -> bool:
+        return self._resolved.is_set()
 
     async def first_verdicts(self, *, patient: bool = False) -> None:
         """`patient` also waits for the probes that a start does not wait for."""
@@ -57,7 +59,7 @@ class ReplicaGroup:
                 await supervisor.verifier.first_tries(patient=True)
 
     def can_become(self, model: ModelConfig, config: BackendConfig) -> bool:
-        """Without new replicas, which would not know of the generations that are running."""
+        """Without new replicas, which would have to be verified."""
         changed = replace(self.config, tier=config.tier, max_concurrency=config.max_concurrency, drain=config.drain)
         return changed == config and model.adapters == self._model.adapters
 
@@ -96,12 +98,14 @@ class ReplicaGroup:
         replica = Replica(self.name, create_backend(context), tokenizer, self.metrics, self._workers)
         supervisor = Supervisor(replica, self._changed)
         self._members[url] = supervisor, asyncio.create_task(supervisor.run())
+        insort(self.replicas, replica, key=lambda each: each.identity)
 
     def _remove(self, url: str | None) -> None:
         supervisor, supervising = self._members.pop(url)
+        self.replicas.remove(supervisor.replica)
         supervising.cancel()
         supervisor.has_verdict.set()
-        leaving = asyncio.create_task(_close_when_idle(supervisor.replica))
+        leaving = asyncio.create_task(supervisor.replica.close())
         self._leaving.add(leaving)
         leaving.add_done_callback(self._leaving.discard)
 
@@ -112,6 +116,7 @@ class ReplicaGroup:
             if urls is None and has_answered:
                 log.warning("discovery_failed", model=self._model.name, backend=self.name, url=self.config.url)
             has_answered = urls is not None
+            is_news = not self.is_resolved or urls not in (None, known)
             if urls is not None and urls != known:
                 known = urls
                 log.info("replicas_discovered", model=self._model.name, backend=self.name, urls=sorted(urls))
@@ -119,16 +124,11 @@ class ReplicaGroup:
                     self._remove(gone)
                 for new in urls - set(self._members):
                     self._add(new)
-                self._changed()
             self._resolved.set()
+            if is_news:
+                self._changed()
             await asyncio.sleep(self._model.routing.health_interval_seconds)
 
 
 def _disagrees(replica: Replica) -> bool:
     return any(each.check == "agreement" and each.status in ("warning", "failed") for each in replica.status.findings)
-
-
-async def _close_when_idle(replica: Replica) -> None:
-    while replica.in_flight:
-        await asyncio.sleep(0.1)
-    await replica.backend.close()

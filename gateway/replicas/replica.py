@@ -1,6 +1,7 @@
 """One engine that can take traffic, and what is known of it."""
 
 import asyncio
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from gateway.backends.base import Backend, EngineInfo
@@ -10,6 +11,7 @@ from gateway.replicas.checks import checks_for
 from gateway.replicas.status import Evidence, Health, Status, status_of
 from gateway.telemetry.logs import log
 from gateway.telemetry.metrics import BackendMetrics
+from gateway.verify.report import Finding
 
 _WARNING_EVENTS = {
     "grammar": "grammar_not_enforced",
@@ -38,7 +40,10 @@ class Replica:
         self.engine: EngineInfo | None = None
         self.window: Window | None = None
         self.capacity = 0
-        self.in_flight = 0
+        self.running = 0  # generations that were sent through it
+        self.in_flight = 0  # those, and what its twins run on the same engine
+        self.twins: set[Replica] = set()  # those that stood for its engine before a reload, or do so after one
+        self.dispatch: Callable[[], None] | None = None  # serves the queue before it
         self.outside_load = 0.0  # generations that the engine has from others
         self.average_load = 0.0
         self.deltas = 0  # for all requests: while it grows, the engine runs
@@ -56,15 +61,40 @@ class Replica:
         limit = self.config.max_concurrency or engine.slots or self.backend.default_concurrency
         self.capacity = max(1, limit // self._workers)
 
+    def take_slot(self) -> None:
+        self.running += 1
+        self.in_flight += 1
+        self.metrics.in_flight.inc()
+        for twin in self.twins:
+            twin.in_flight += 1
+
+    def free_slot(self) -> None:
+        self.running -= 1
+        self.in_flight -= 1
+        self.metrics.in_flight.dec()
+        for twin in self.twins:
+            twin.in_flight -= 1
+        for twin in self.twins:
+            if twin.dispatch and twin.dispatch != self.dispatch:
+                twin.dispatch()
+
+    async def close(self) -> None:
+        """Once its generations have ended."""
+        while self.running:
+            await asyncio.sleep(0.1)
+        while self.twins:
+            self.twins.pop().twins.discard(self)
+        await self.backend.close()
+
     def update_status(self) -> None:
         """After its evidence or its configuration has changed. Logs what is new."""
         before, checks = self.status, checks_for(self.model, self.tokenizer)
         self.status = status = status_of(self.evidence, checks, self.model, self.backend.hides_adapters)
         self.state = "draining" if self.config.drain else status.health
         where = {"model": self.model.name, "backend": self.name, "url": self.config.url}
-        warned = {finding.check for finding in before.findings if finding.status == "warning"}
+        warned = {finding.check for finding in before.findings if _is_warning(finding)}
         for finding in status.findings:
-            if finding.status == "warning" and finding.check in _WARNING_EVENTS.keys() - warned:
+            if _is_warning(finding) and finding.check in _WARNING_EVENTS.keys() - warned:
                 log.warning(_WARNING_EVENTS[finding.check], **where, problem=finding.summary, fix=finding.fix)
         if status.health != "starting" and (status.health, status.problem) != (before.health, before.problem):
             fields = {name: value for name, value in (where | {"problem": status.problem}).items() if value}
@@ -79,3 +109,20 @@ class Replica:
         self.metrics.mismatches.inc()
         self.has_token_mismatch = True
         self.health_check_requested.set()
+
+
+def _is_warning(finding: Finding) -> bool:
+    return finding.status == "warning" or (finding.status, finding.check) == ("failed", "agreement")
+
+
+def share_slots(leaving: Iterable[Replica], arriving: Iterable[Replica]) -> None:
+    """An engine's limit holds for all that it runs, whichever configuration sent it."""
+    by_address: dict[bytes, list[Replica]] = {}
+    for old in leaving:
+        by_address.setdefault(old.identity.rstrip(b"/"), []).append(old)
+    for new in arriving:
+        for old in by_address.get(new.identity.rstrip(b"/"), ()):
+            old.twins.add(new)
+            new.twins.add(old)
+            old.in_flight += new.running
+            new.in_flight += old.running

@@ -15,12 +15,15 @@ Health = Literal["starting", "ready", "down", "quarantined"]
 
 
 class Evidence(Struct):
-    """All that is known of a replica. Its supervisor writes it, but for `agreement`."""
+    """All that is known of a replica. Its supervisor writes it, but for `agreement` and `awaits_votes`."""
 
     results: dict[CheckName, Result] = {}
     agreement: Finding | None = None  # how its scores compare with the other replicas'
+    awaits_votes: bool = False  # the comparison could still go against it, so it gets no traffic yet
+    owes_vote: bool = True  # it is starting, and its scores may come soon
     outage: str | None = None  # why it is down
     is_verified: bool = False  # since it last started: what gates all requests has passed, and the rest was tried
+    verified_at: float = 0  # when that came true
 
 
 class Status(Struct, frozen=True):
@@ -39,17 +42,20 @@ def status_of(evidence: Evidence, checks: Sequence[LiveCheck], model: ModelConfi
     results = {check.name: evidence.results.get(check.name) or _skipped(check) for check in checks}
     found = {name: result.findings for name, result in results.items()}
     if evidence.agreement and "agreement" in evidence.results.keys() & found:
-        found["agreement"] = [evidence.agreement]
+        # Scores from before a restart can keep it out, but cannot vouch for it.
+        is_stale = not results["agreement"].is_settled and evidence.agreement.status == "passed"
+        found["agreement"] = found["agreement"] if is_stale else [evidence.agreement]
     findings = with_accepted((finding for each in found.values() for finding in each), model.accept)
-    health: Health = "ready" if evidence.is_verified else "starting"
+    health: Health = "ready" if evidence.is_verified and not evidence.awaits_votes else "starting"
     problem = None
     if evidence.outage:
         health, problem = "down", evidence.outage
     elif failed := failures(findings):
         health, problem = "quarantined", f"{failed[0].check}: {failed[0].summary}. {failed[0].cause} {failed[0].fix}"
-    adapters = results["adapters"].adapters if "adapters" in results else frozenset()
-    if hides_adapters and "adapters" in model.accept:
-        adapters = frozenset(adapter.name for adapter in model.adapters)
+    proof = results.get("adapters", Result([]))
+    adapters = proof.adapters
+    if "adapters" in model.accept:
+        adapters |= {adapter.name for adapter in model.adapters} if hides_adapters else proof.inert_adapters
     images = results.get("images")
     return Status(
         health,

@@ -1,6 +1,7 @@
 """Runs the table of live checks on one replica, and stores what each finds."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from gateway.backends.base import BackendError, BusyError, RejectedError, StalledError, UnreachableError
 from gateway.config.schema import CheckName
+from gateway.replicas.agreement import VOTE_SECONDS
 from gateway.replicas.checks import LiveCheck, checks_for
 from gateway.replicas.replica import Replica
 from gateway.verify.live import Result, Subject
@@ -44,7 +46,7 @@ class Verifier:
     async def verify(self) -> None:
         """Raises if the replica does not answer what must pass before it gets requests."""
         self._verifications += 1
-        model, results = self._replica.model, self._evidence.results
+        replica, results = self._replica, self._evidence.results
         found: dict[CheckName, Result] = {}
         for check in self._checks(gating=True):
             if self._is_due(check):
@@ -52,7 +54,7 @@ class Verifier:
                 self._asked_at[check.name] = self._verifications
             else:
                 found[check.name] = results[check.name]
-            if failures(with_accepted(found[check.name].findings, model.accept)):
+            if failures(with_accepted(found[check.name].findings, replica.model.accept)):
                 self.stop()
                 self._evidence.results, self._evidence.is_verified = found, False
                 return
@@ -60,10 +62,11 @@ class Verifier:
         self.start_probes()
         if not self._evidence.is_verified:
             await self.first_tries()
-            if model.require_agreement and "agreement" in self._probes and not results["agreement"].is_settled:
+            is_required = replica.model.require_agreement and "agreement" not in replica.model.accept
+            if is_required and "agreement" in self._probes and not results["agreement"].is_settled:
                 why = results["agreement"].findings[0].summary
                 raise BackendError(f"`require_agreement` is set, and `agreement` has no answer: {why}")
-            self._evidence.is_verified = True
+            self._evidence.is_verified, self._evidence.verified_at = True, time.monotonic()
 
     def start_probes(self) -> None:
         results = self._evidence.results
@@ -72,6 +75,7 @@ class Verifier:
                 # It keeps its vote meanwhile, so that an outage cannot make the odd one the majority.
                 waiting = [Finding(check.name, "not checked", "the probe has not been answered yet")]
                 results[check.name] = Result(waiting, False, scores=results.get(check.name, Result([])).scores)
+                self._evidence.owes_vote |= check.gates == "by a vote"
             elif not (self._probes[check.name][0].done() and self._is_due(check)):
                 continue
             self._asked_at[check.name], tried = self._verifications, asyncio.Event()
@@ -81,14 +85,25 @@ class Verifier:
         """Waits a while. Until a probe is answered, the replica gets no request that depends on it."""
         model = self._replica.model
 
+        can_be_outvoted = len(model.backends) > 2 or any(backend.discover for backend in model.backends)
+
         async def wait(check: LiveCheck) -> None:
+            probe, tried = self._probes[check.name]
             seconds: float | None = model.routing.token_timeout_seconds
-            if check.gates != "some requests":
-                seconds = None if model.require_agreement else _WARNING_SECONDS
+            if check.gates == "by a vote":
+                seconds = _WARNING_SECONDS
+                if check.name not in model.accept and model.require_agreement:
+                    seconds = None
+                elif check.name not in model.accept and can_be_outvoted and not patient:
+                    await asyncio.wait([probe], timeout=VOTE_SECONDS)  # through errors that pass
+                    return
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._probes[check.name][1].wait(), None if patient else seconds)
+                await asyncio.wait_for(tried.wait(), None if patient else seconds)
 
         await asyncio.gather(*(wait(check) for check in self._checks(gating=False) if check.name in self._probes))
+
+    def make_due(self, name: CheckName) -> None:
+        self._asked_at.pop(name, None)
 
     def stop(self) -> None:
         for task, tried in self._probes.values():
@@ -107,7 +122,8 @@ class Verifier:
         replica = self._replica
         assert replica.engine is not None and replica.window is not None
         async with probe_timeout(replica):
-            subject = Subject(replica.backend, replica.engine, replica.window, replica.model)
+            earlier = self._evidence.results.get(check.name, Result([]))
+            subject = Subject(replica.backend, replica.engine, replica.window, replica.model, earlier)
             return await check.ask(subject, replica.tokenizer)
 
     async def _ask_until_settled(self, check: LiveCheck, tried: asyncio.Event) -> None:
@@ -120,6 +136,8 @@ class Verifier:
                     results[check.name] = Result([self._explained(check, error)])
                 elif not results[check.name].is_settled:  # an earlier answer stands through passing trouble
                     results[check.name] = replace(results[check.name], findings=[self._explained(check, error)])
+            if is_final and check.gates == "by a vote":
+                self._evidence.owes_vote = False
             self._changed()
             tried.set()
             if is_final:

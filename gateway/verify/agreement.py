@@ -5,8 +5,6 @@ from statistics import fmean
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from msgspec import Struct
-
 from gateway.backends.base import BackendError, RejectedError
 from gateway.prompt.prompter import Prompter
 from gateway.prompt.text_form import text_form
@@ -35,15 +33,22 @@ _FIX = (
 _reference_ids: WeakKeyDictionary[Prompter, list[int]] = WeakKeyDictionary()  # a template may write today's date
 
 
-class Scored(Struct, frozen=True):
-    name: str
-    quantization: str | None
-    numbers: list[float]
+class Scored:
+    """One replica's vote."""
+
+    def __init__(self, name: str, quantization: str | None, numbers: list[float]) -> None:
+        self.name, self.quantization, self.numbers = name, quantization, numbers
+        # Each new vote has all the others judged again.
+        self.distances: WeakKeyDictionary[Scored, float] = WeakKeyDictionary()
 
 
 class Judgement(NamedTuple):
     finding: Finding
     divergence: float
+
+    @property
+    def is_in_majority(self) -> bool:
+        return self.finding.status == "passed"
 
 
 async def score_reference_chat(replica: Subject, prompter: Prompter) -> Result:
@@ -88,7 +93,9 @@ class Measure(NamedTuple):
         return self.distance(first, second) <= self.tolerance
 
     def distance(self, first: Scored, second: Scored) -> float:
-        return self.between(first.numbers, second.numbers)
+        if (known := second.distances.get(first)) is None:
+            known = second.distances[first] = self.between(first.numbers, second.numbers)
+        return known
 
     def describe(self, distance: float, other: Scored) -> str:
         return f"{self.sentence.format(distance)} from those of {other.name}"
@@ -108,29 +115,35 @@ def judge(replicas: Sequence[Scored], *, required: bool, measure: Measure = MEAS
     for replica in replicas:
         kinds.setdefault(replica.quantization, []).append(replica)
     largest = {kind: _largest_side(peers, measure) for kind, peers in kinds.items()}
-    baseline = largest.get(None, next(iter(largest.values())))[0]
+    baseline, _ = largest.get(None, next(iter(largest.values())))
     return [
-        _judge(each, kinds[each.quantization], largest[each.quantization], baseline, required, measure)
+        _judge(each, kinds[each.quantization], *largest[each.quantization], baseline, required, measure)
         for each in replicas
     ]
 
 
-def _largest_side(peers: list[Scored], measure: Measure) -> list[Scored]:
-    """The largest group of replicas that agree with one of them. That one comes first."""
-    best: list[Scored] = []
+def _largest_side(peers: list[Scored], measure: Measure) -> tuple[Scored, set[Scored]]:
+    """The replica that most others agree with, and all of those."""
+    reference, best = peers[0], set[Scored]()
     for one in peers:
-        side = [one, *(p for p in peers if p is not one and measure.agree(one, p))]
-        best = max(best, side, key=len)
+        side = {peer for peer in peers if peer is one or measure.agree(peer, one)}
+        if len(side) > len(best):
+            reference, best = one, side
         if 2 * len(best) > len(peers):
             break
-    return best
+    return reference, best
 
 
 def _judge(
-    replica: Scored, peers: list[Scored], side: list[Scored], baseline: Scored, required: bool, measure: Measure
+    replica: Scored,
+    peers: list[Scored],
+    reference: Scored,
+    side: set[Scored],
+    baseline: Scored,
+    required: bool,
+    measure: Measure,
 ) -> Judgement:
-    reference, has_majority = side[0], 2 * len(side) > len(peers)
-    agrees = any(each is replica for each in side)
+    agrees, has_majority = replica in side, 2 * len(side) > len(peers)
     if agrees and has_majority:
         distance = measure.distance(replica, baseline)
         if replica.quantization != baseline.quantization:
@@ -138,11 +151,11 @@ def _judge(
                 f"{measure.describe(distance, baseline)}, which is not judged, since that has another quantization"
             )
         elif len(peers) > 1:
-            summary = f"{len(side)} of the {len(peers)} replicas of its quantization agree, and it is one of them"
+            summary = "most replicas of its quantization agree, and it is one of them"
         else:
             summary = "it is the only replica of its quantization, and the others' figures are measured from it"
         return Judgement(Finding("agreement", "passed", summary), distance)
-    other = next(p for p in peers if all(p is not each for each in side)) if agrees else reference
+    other = next(peer for peer in peers if peer not in side) if agrees else reference
     distance = measure.distance(replica, other)
     summary = f"{measure.describe(distance, other)}, and the same weights give at most {measure.tolerance}"
     cause = "It has other weights than most replicas, or a quantization that is not declared."
@@ -150,5 +163,5 @@ def _judge(
         cause = "The replicas hold different weights, and none has a majority."
         if required:
             cause += f" Those that agree with {reference.name} serve: no side is larger, or listed earlier."
-    status: Status = "failed" if required and not agrees else "warning"
+    status: Status = "failed" if not agrees and (has_majority or required) else "warning"
     return Judgement(Finding("agreement", status, summary, cause=cause, fix=_FIX), distance)

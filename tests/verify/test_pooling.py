@@ -188,7 +188,7 @@ def test_a_replica_with_other_weights_disagrees_with_the_rest(tmp_path, source, 
     with ScriptedPooler() as sound, ScriptedPooler() as odd:
         odd.faults = Faults(shift=1)
         backends = tuple(BackendConfig(**engine.backend()) for engine in (odd, sound, sound))
-        config = replace(model_config(tmp_path), backends=backends, require_agreement=True)
+        config = replace(model_config(tmp_path), backends=backends)
         verdicts = verify_replicas(config, load_prompter(tmp_path))
     assert [verdict.state for verdict in verdicts] == ["quarantined", "ready", "ready"]
     assert verdicts[0].problem.startswith("agreement: ") and words in verdicts[0].problem
