@@ -12,7 +12,7 @@ import aiohttp
 import click
 import uvloop
 
-from bench import against, chaos, compare, embeddings, engine, flood, footprint, long_prompt, overload, routing
+from bench import against, chaos, compare, embeddings, engine, fleet, flood, footprint, long_prompt, overload, routing
 from bench.contenders import CONTENDERS
 from bench.loops.measure import loops
 from bench.process import TOOLS, BenchError
@@ -116,6 +116,15 @@ def main(
 def ready_command(starts: int, out: Path) -> None:
     """Time from the start of the process to its first reply."""
     _run(footprint.ready(starts), out, "ready")
+
+
+@main.command("fleet")
+@_count("--replicas", 200, least=10)
+@_count("--models", 100, least=10)
+@_out
+def fleet_command(replicas: int, models: int, out: Path) -> None:
+    """The CPU of a start with many replicas or models, beside a tenth as many, and the wait of /healthz."""
+    _run(fleet.fleet(replicas, models), out, "fleet")
 
 
 @main.command("memory")

@@ -66,7 +66,7 @@ def gateway(
     served = {"name": model, "model": source_of(model), "backends": backends}
     settings = {"server": {"port": port, "drain_seconds": 1}, "keys": [key, *other_keys], "models": [served]}
     with (
-        _yaml_file(settings) as config,
+        yaml_file(settings) as config,
         running("gateway", [python, *program, "serve", "--config", config], port, folder=checkout) as server,
     ):
         yield server
@@ -92,7 +92,7 @@ def litellm(urls: list[str], model: str = MODEL) -> Iterator[Server]:
         "model_list": [{"model_name": model, "litellm_params": deployment} for deployment in deployments],
         "general_settings": {"master_key": KEY},
     }
-    with _yaml_file(settings) as config:
+    with yaml_file(settings) as config:
         command = [_installed("litellm"), "--config", config, "--host", "127.0.0.1", "--port", port]
         with running("litellm", command, port, _peer_environment()) as server:
             yield server
@@ -133,7 +133,7 @@ def _environment(name: str, requirements: list[str], version: str) -> Path:
 
 
 @contextmanager
-def _yaml_file(content: object) -> Iterator[str]:
+def yaml_file(content: object) -> Iterator[str]:
     with tempfile.NamedTemporaryFile("w", prefix="bench-", suffix=".yaml") as file:
         yaml.safe_dump(content, file)
         file.flush()

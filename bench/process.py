@@ -41,7 +41,7 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.ready_seconds = 0.0
         self._process = process
-        self._log = log
+        self.log = log
         self._started = time.monotonic()
 
     async def wait_until(self, attempt: Callable[[], Awaitable[object]], seconds: float = 180) -> None:
@@ -51,7 +51,7 @@ class Server:
                 await attempt()
             except (aiohttp.ClientError, BenchError) as error:
                 if self._process.poll() is not None or time.monotonic() - self._started > seconds:
-                    log = self._log.read_text(errors="replace")[-3000:]
+                    log = self.log.read_text(errors="replace")[-3000:]
                     raise BenchError(f"{self.name} did not start: {error}\n{log}") from None
                 await asyncio.sleep(0.02)
             else:

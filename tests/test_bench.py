@@ -58,6 +58,16 @@ def test_the_flood_times_another_keys_requests(tmp_path):
 
 
 @pytest.mark.full
+def test_the_fleet_benchmark_starts_each_size(tmp_path):
+    command = [sys.executable, "-m", "bench", "fleet", "--replicas", "20", "--models", "10", "--out", tmp_path]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    starts = json.loads((tmp_path / "fleet.json").read_text())["figures"]["starts"]
+    assert list(starts) == ["2 replicas", "20 replicas", "1 models", "10 models"]
+    assert all(start["cpu_seconds"] > 0 and start["longest_wait"] > 0 for start in starts.values())
+
+
+@pytest.mark.full
 def test_the_chaos_run_kills_a_replica_and_bills_every_token(tmp_path):
     command = [sys.executable, "-m", "bench", "chaos", "--streams", "400", "--out", tmp_path]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -109,7 +109,7 @@ class Replicas:
     async def _generate(self, port: int, request: _Request, send: Send) -> None:
         started, behaviour = time.monotonic(), self._behaviour
         if request.echo:
-            return await respond(send, {"error": {"message": "the mock has no weights to score with"}}, 400)
+            return await self._score(port, request, send)
         message = _last_message(request)
         if ids := _reply_to_probe(request, message):
             probed = Written(ids, [tokenizer(_SERVED).decode([id_]) for id_ in ids], ["content"] * len(ids))
@@ -138,6 +138,22 @@ class Replicas:
             return await self._stream(send, answer, request, started + prefill)
         await _sleep_until(started + duration)
         return await respond(send, answer.whole())
+
+    async def _score(self, port: int, request: _Request, send: Send) -> None:
+        """The replicas agree, but not to the last digit, as real ones do not."""
+        count = _estimated_tokens(request)
+        logprobs = [None, *[-0.5 - port / 1e7] * count]
+        top = [None, *({"token_id:0": each} for each in logprobs[1:])]
+        choice = {"token_ids": [0], "finish_reason": "length"}
+        reply = {
+            "choices": [choice | {"logprobs": {"token_logprobs": logprobs, "top_logprobs": top}}],
+            "usage": {"prompt_tokens": count},
+        }
+        if not request.stream:
+            return await respond(send, reply)
+        await send({"type": "http.response.start", "status": 200})
+        events = b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode(reply)
+        return await send({"type": "http.response.body", "body": events})
 
     async def _stream(self, send: Send, answer: Answer, request: _Request, first_token: float) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
