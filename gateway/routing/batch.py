@@ -60,7 +60,7 @@ async def _attempt(slot: Slot, replica: Replica, batch: Batch, record: RequestRe
             # It cut or added tokens, so these are the vectors of other inputs.
             slot.report_token_mismatch(replica, tokens, pooled.prompt_tokens or 0)
             raise BackendError(f"the engine read {pooled.prompt_tokens} tokens in place of {tokens}")
-        validate_vectors(pooled.vectors, batch, replica.backend.context.pooler)
+        validate_vectors(pooled.vectors, batch, replica.backend.context.pooler, replica.model.accept)
         replica.deltas += 1
         return pooled.vectors
     except (TimeoutError, BackendError) as error:

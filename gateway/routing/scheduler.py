@@ -77,8 +77,7 @@ class Scheduler:
             patience_timer.cancel()
 
     def release(self, replica: Replica) -> None:
-        replica.in_flight -= 1
-        replica.metrics.in_flight.dec()
+        replica.free_slot()
         self._dispatch()
 
     def dispatch_waiting(self) -> None:
@@ -118,8 +117,7 @@ class Scheduler:
             return None
         lowest = min(tiers)
         replica = self._balancer.choose(request.affinity, [r for r in candidates if r.config.tier == lowest])
-        replica.in_flight += 1
-        replica.metrics.in_flight.inc()
+        replica.take_slot()
         return replica
 
     def _dispatch(self) -> None:
