@@ -123,6 +123,7 @@ class Fleet:
                 self._in_background(unused.close())
         for name, model in before.items():
             if self.models.get(name) is not model:
+                model.hand_over(new for each, new in self.models.items() if before.get(each) is not new)
                 self._in_background(model.retire()).add_done_callback(_settle_memory_soon)
 
     async def close(self) -> None:
@@ -172,6 +173,7 @@ class Fleet:
         for finding in findings:
             if finding.status in ("failed", "warning") and finding not in model.findings:
                 _log_finding(config.name, finding)
+        await model.create_series(config)
         return config, model, findings
 
     def _in_background(self, closing: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
