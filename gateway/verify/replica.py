@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -23,6 +24,7 @@ from gateway.verify.live import Result, Subject
 from gateway.verify.report import Difference, Finding
 
 _SAME_MODEL = "Serve the same model and revision on both sides, or set the model's `tokenizer` to the backend's."
+_prompts: WeakKeyDictionary[ModelTokenizer, list[Prompt]] = WeakKeyDictionary()  # the same for all its replicas
 
 
 async def check_tokenizer(replica: Subject, tokenizer: ModelTokenizer) -> Result:
@@ -31,7 +33,7 @@ async def check_tokenizer(replica: Subject, tokenizer: ModelTokenizer) -> Result
 
 
 async def _compare(backend: Backend, engine: EngineInfo, tokenizer: ModelTokenizer, window: int) -> list[Finding]:
-    prompts = _probe_prompts(tokenizer)
+    prompts = _prompts[tokenizer] = _prompts.get(tokenizer) or _probe_prompts(tokenizer)
     if backend.takes_text:
         # Prefill costs a forward pass and must fit the context, so it gets the short probes only.
         short = [prompt for prompt in prompts[:3] if len(prompt.ids) < window]
