@@ -74,9 +74,10 @@ groups:
         annotations:
           summary: "A replica of {{ $labels.backend }} holds other weights than its peers under {{ $labels.model }}."
           runbook: >-
-            Callers get different models under one name. /admin/status has each replica's `agreement` finding. Load
+            A replica that differs from a majority gets no traffic. With no majority, callers get different models
+            under one name. /admin/status has each replica's `agreement` finding. Load
             the same model and revision everywhere, or declare the backend's quantization. Set require_agreement to
-            keep such a replica out of service.
+            let only one side serve.
 
       - alert: GatewayAdapterMissing
         expr: max by (namespace, job, model, backend) (gateway_missing_adapters) > 0
