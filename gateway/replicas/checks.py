@@ -30,10 +30,15 @@ class LiveCheck(Struct, frozen=True):
     gates: Literal["all requests", "some requests", "by a vote"]
     applies: Callable[[ModelConfig, Any], bool] = lambda _model, _tokenizer: True
     explain: Callable[[Backend, str], Finding] | None = None  # an engine's error, if that counts against it
+    parts: Callable[[ModelConfig], int] = lambda _model: 1  # each may take as long as a first token
 
 
 def _has_adapters(model: ModelConfig, _: Prompter) -> bool:
     return bool(model.adapters)
+
+
+def _with_base(model: ModelConfig) -> int:
+    return 1 + len(model.adapters)
 
 
 def _has_peers(model: ModelConfig, _: ModelTokenizer) -> bool:
@@ -50,7 +55,7 @@ CHECKS = (
     LiveCheck("weights", Prompter, check_weights, None, "all requests"),
     LiveCheck("weights", InputEncoder, check_outputs, 1, "all requests"),  # a restart can change an engine's pooling
     LiveCheck("grammar", Prompter, check_grammar, None, "some requests", explain=grammar_error_finding),
-    LiveCheck("adapters", Prompter, check_adapters, 1, "some requests", _has_adapters),
+    LiveCheck("adapters", Prompter, check_adapters, 1, "some requests", _has_adapters, parts=_with_base),
     # Weights seldom change without a restart.
     LiveCheck("agreement", Prompter, score_reference_chat, 10, "by a vote", _has_peers),
     LiveCheck("agreement", InputEncoder, fixed_outputs, 1, "by a vote", _has_peers),

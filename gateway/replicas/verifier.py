@@ -24,8 +24,8 @@ class SlowProbeError(BusyError):
 
 
 @asynccontextmanager
-async def probe_timeout(replica: Replica) -> AsyncIterator[None]:
-    seconds, seen = replica.model.routing.first_token_timeout_seconds, replica.deltas
+async def probe_timeout(replica: Replica, parts: int = 1) -> AsyncIterator[None]:
+    seconds, seen = parts * replica.model.routing.first_token_timeout_seconds, replica.deltas
     try:
         async with asyncio.timeout(seconds):
             yield
@@ -121,7 +121,7 @@ class Verifier:
     async def _ask(self, check: LiveCheck) -> Result:
         replica = self._replica
         assert replica.engine is not None and replica.window is not None
-        async with probe_timeout(replica):
+        async with probe_timeout(replica, check.parts(replica.model)):
             earlier = self._evidence.results.get(check.name, Result([]))
             subject = Subject(replica.backend, replica.engine, replica.window, replica.model, earlier)
             return await check.ask(subject, replica.tokenizer)
