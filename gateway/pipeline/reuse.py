@@ -24,5 +24,6 @@ def reuse_sampled(prompter: Prompter, ids: list[int], pieces: list[str]) -> tupl
             break
         space, rest = text[len(text.rstrip()) :], owed[end:]
         gap = rest[: len(rest) - len(rest.lstrip())]
-        count, position = number, end + (len(space) if gap.startswith(space) else len(gap))
+        if spelt or gap.startswith(space):  # white space alone may be a model that writes nothing else
+            count, position = number, end + (len(space) if gap.startswith(space) else len(gap))
     return count, last_characters(pieces, len(owed) - position) if position < len(owed) else [""]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -27,6 +28,7 @@ _SAME_MODEL = "Serve the same model and revision on both sides, or set the model
 _HUB_ID = re.compile(r"(?!models?/)\w[\w.-]*/([\w.-]+)(?<!\.gguf)")
 _IN_HUB_CACHE = re.compile(r"/models--[^/]+?--([^/]+)/snapshots/[^/]+$")
 _SIZE = re.compile(r"(?<![a-z\d.])\d+(?:\.\d+)?[mb](?![a-z\d])")
+_prompts: WeakKeyDictionary[ModelTokenizer, list[Prompt]] = WeakKeyDictionary()  # the same for all its replicas
 
 
 async def check_tokenizer(replica: Subject, tokenizer: ModelTokenizer) -> Result:
@@ -59,7 +61,7 @@ def _name_in(source: str) -> tuple[str, bool]:
 
 
 async def _compare(backend: Backend, engine: EngineInfo, tokenizer: ModelTokenizer, window: int) -> list[Finding]:
-    prompts = _probe_prompts(tokenizer)
+    prompts = _prompts[tokenizer] = _prompts.get(tokenizer) or _probe_prompts(tokenizer)
     if backend.takes_text:
         # Prefill costs a forward pass and must fit the context, so it gets the short probes only.
         short = [prompt for prompt in prompts[:3] if len(prompt.ids) < window]

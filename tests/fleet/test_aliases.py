@@ -173,8 +173,13 @@ def test_a_conversation_stays_on_one_side_of_a_split_on_every_route(served):
     sides = set()
     for number in range(8):
         opening = user(f"Question {number}")
-        later = [*opening, {"role": "assistant", "content": "Yes."}, *user("Why?")]
-        replies = [gateway.post(model="prod", messages=messages) for messages in (opening, later)]
+        replies = [gateway.post(model="prod", messages=opening)]
+        later = [
+            *opening,
+            {"role": "assistant", "content": replies[0].json()["choices"][0]["message"]["content"]},
+            *user("Why?"),
+        ]
+        replies += [gateway.post(model="prod", messages=later)]
         replies += [gateway.post("/v1/responses", model="prod", input=later)]
         replies += [gateway.post("/tokenize", model="prod", messages=later)]
         (side,) = {reply.headers["x-gateway-model"] for reply in replies}
@@ -204,3 +209,10 @@ def test_a_split_follows_its_weights_and_a_growing_side_loses_no_conversation():
     assert Counter(before) == {"old": pytest.approx(3800, abs=50), "new": pytest.approx(200, abs=50)}
     assert after.count("new") == pytest.approx(1000, abs=100)
     assert ("new", "old") not in set(zip(before, after, strict=True))
+
+
+def test_requests_that_begin_with_one_example_turn_are_split_afresh(served):
+    gateway, _, _ = served
+    example = [*user("Classify: good"), {"role": "assistant", "content": "positive"}]
+    replies = [gateway.post(model="prod", messages=example + user(f"Classify: {number}")) for number in range(24)]
+    assert len({reply.headers["x-gateway-model"] for reply in replies}) == 2

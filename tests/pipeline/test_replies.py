@@ -204,7 +204,8 @@ def test_a_strict_tool_holds_under_auto(gateway, engines, model, call):
         behave(engine, {"assistant\n": f"Sure.\n{broken}"})
         reply = in_both_modes(gateway, **body)
         assert (reply["text"], reply["calls"], reply["finish"]) == ("Sure.", [["note", PLUMS]], "tool_calls")
-        assert engine.last_prompt.endswith(f"Sure.\n{call}")
+        # Arguments that stand in JSON are shown as they were sampled, and this engine writes no space before them.
+        assert engine.last_prompt.endswith(f"Sure.\n{call}".replace('"arguments": ', '"arguments":'))
         assert gateway.post(**body).headers["x-gateway-notice"] == "call_regenerated"
 
 

@@ -75,4 +75,4 @@ def test_responses_and_messages_give_reasoning_and_then_the_forced_call(gateway,
 def test_sentencepiece_adds_no_space_to_what_the_gateway_writes(tmp_path):
     prompter = load_tokenizer(model_config(model_folder(tmp_path, "llama2", MODEL)), serving=False)
     for text in ("", "a", " {", "  b", "\n"):
-        assert prompter.vocabulary.decode(prompter.continued(Prompt([]), [], str, text).ids) == text
+        assert prompter.vocabulary.decode(prompter.continued(Prompt([1]), [], [text]).ids[1:]) == text
