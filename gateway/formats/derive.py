@@ -1,8 +1,10 @@
 """Derives from a chat template how its model marks reasoning and an answer, and how it ends a turn."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from gateway.config.reply_format import Block, Marker, alternatives, written
+from msgspec.structs import replace
+
+from gateway.config.reply_format import Block, Marker, ReplyFormat, alternatives, written
 from gateway.formats.hints import marker_pair, named_reasoning
 from gateway.formats.probe import ANSWER, CALL, FOLLOW_UP, QUESTION, THOUGHT, Probe, Switch, reply, result_of
 from gateway.types.conversation import Message
@@ -20,8 +22,9 @@ def shown_reasoning(probe: Probe) -> Block | None:
     open_ = _opener(probe, before, plain)
     # The model writes all that follows the header, also where reasoning and an answer begin alike.
     after_header = probe.after_header(before, switch, tools=not has_answer)
-    if len(after_header.strip()) > len(open_.strip()):
-        open_ = after_header
+    is_unopened = probe.render([], switch, prompt=True, tools=not has_answer) == probe.header(switch, not has_answer)
+    if len(after_header.strip()) > (0 if is_unopened else len(open_.strip())):
+        open_ = probe.gap(before, switch, tools=not has_answer) + after_header
     if not has_answer:  # calls follow
         close = close[: first_marker.end()]
     elif marker_pair([open_.strip(), first_marker[0]]) and close.lstrip().startswith(first_marker[0]):
@@ -72,6 +75,47 @@ def derive_ending(
     # Where parts follow each other, an answer ends as reasoning does.
     between_parts = written(reasoning.close).strip()
     return between_parts if between_parts.startswith(close) else close, end_of_turn
+
+
+def part_break(probe: Probe, separators: Iterable[str]) -> str:
+    """The separator that begins the turn's header again, if one does. It may follow any part, an answer too."""
+    header = probe.header((), False).rstrip()
+    for separator in map(str.strip, separators):
+        repeated = "".join(probe.units(separator)[1:])
+        if probe.marker.match(separator) and probe.marker.search(repeated) and header.endswith(repeated):
+            return separator
+    return ""
+
+
+def with_spaces_of_headers(probe: Probe, description: ReplyFormat) -> ReplyFormat:
+    """Where reasoning ends with the next part's header, an answer and a call may each go on with their own space."""
+    reasoning, answer, calls = description.reasoning, description.answer or Block(), description.calls
+    if not (reasoning and calls and (close := part_break(probe, [written(reasoning.close)]))):
+        return description
+    after = probe.render([reply("", THOUGHT, [CALL])], ()).partition(THOUGHT)[2].partition(close)[2]
+    before_call, before_answer = after.removesuffix(after.lstrip()), written(reasoning.close).partition(close)[2]
+    if not after or before_call == before_answer:
+        return description
+
+    def spaced(space: str, marker: Marker) -> Marker:
+        return space + marker if isinstance(marker, str) else (space + marker[0], *marker[1:])
+
+    return replace(
+        description,
+        reasoning=replace(reasoning, close=written(reasoning.close).rstrip()),
+        answer=replace(answer, open=spaced(before_answer, answer.open)),
+        calls=(replace(calls[0], open=spaced(before_call, calls[0].open)), *calls[1:]),
+    )
+
+
+def answer_padding(probe: Probe, end_of_turn: str | None) -> tuple[str, str]:
+    """The template's own white space before an answer, and that after it unless the template trims the answer."""
+    plain, padded = (probe.render([reply(text)], ()) for text in (ANSWER, f"{ANSWER} "))
+    before, _, after = plain.partition(ANSWER)
+    space, ends, _ = after.partition(end_of_turn) if end_of_turn else ("", "", "")
+    lead = probe.gap(before, ())
+    is_bare = before == probe.render([], (), prompt=True) + lead
+    return lead if is_bare else "", space if ends and space.isspace() and padded != plain else ""
 
 
 def without_empty_block(text: str, block: Block | None) -> str:

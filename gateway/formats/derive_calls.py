@@ -1,5 +1,6 @@
 """Derives from a chat template how its model writes tool calls."""
 
+import ast
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -12,7 +13,7 @@ from gateway.config.reply_format import Block, CallFormat
 from gateway.formats.derive import without_empty_block
 from gateway.formats.probe import ANSWER, CALL, CALL_IDS, KEY, NAME, OTHER_NAME, VALUE, Probe, reply, shared_length
 from gateway.formats.values import json_type
-from gateway.formats.writer import Call
+from gateway.formats.writer import Call, write_calls, write_head
 
 _ONE, _OTHER = CALL, (OTHER_NAME, {KEY: VALUE})
 _WORDS = {NAME: "{name}", OTHER_NAME: "{name}", KEY: "{key}"} | dict.fromkeys(CALL_IDS, "{id}")
@@ -63,6 +64,18 @@ def derive_calls(probe: Probe, reasoning: Block | None, ends: Collection[str]) -
                 form = replace(form, open=(str(form.open), after_text))
         return form
     return None
+
+
+def is_broken_object(form: CallFormat) -> bool:
+    """Whether a head opens an object that neither JSON nor Python reads. That is the template's bug, not a format."""
+    opening = re.search(r"""\{\s*["']""", write_head(form, NAME))
+    if form.shape != "json" or opening is None:
+        return False
+    text = write_calls(replace(form, open="", close=""), [_ONE])[opening.start() :]
+    with suppress(ValueError, SyntaxError):
+        ast.literal_eval(re.sub(r"\b(?:true|false|null)\b", "0", text[: text.rindex("}") + 1]))
+        return False
+    return True
 
 
 def _shape(probe: Probe, turn: Callable[..., str]) -> tuple[dict[str, Any], Callable[[str], list[Span]]]:

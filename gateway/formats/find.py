@@ -1,5 +1,6 @@
 """Finds a model's reply format: the operator's word first, then the publisher's, then what its template shows."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -9,14 +10,23 @@ from msgspec.structs import asdict, replace
 from gateway.config.reply_format import Block, CallFormat, ReplyFormat, alternatives, written
 from gateway.config.schema import ModelConfig
 from gateway.formats import hints, known, proof
-from gateway.formats.derive import answer_opening, derive_ending, shown_reasoning
-from gateway.formats.derive_calls import derive_calls, derive_end_of_calls
-from gateway.formats.probe import CALL, NAME, VALUE, Probe, Template, reply
+from gateway.formats.derive import (
+    answer_opening,
+    answer_padding,
+    derive_ending,
+    part_break,
+    shown_reasoning,
+    with_spaces_of_headers,
+)
+from gateway.formats.derive_calls import derive_calls, derive_end_of_calls, is_broken_object
+from gateway.formats.probe import CALL, NAME, SWITCHES, VALUE, Probe, Template, reply
 from gateway.formats.published import published_format
-from gateway.formats.syntax import Syntax
+from gateway.formats.syntax import Syntax, markers_of
 
 _UNKNOWN_CALLS = "the template does not show how the model writes a call, in any shape that the gateway knows"
 _IGNORES_TOOLS = "this model's chat template ignores tools, so it would never see them"
+_BROKEN_CALLS = "the template writes a call as invalid JSON, and its prompt asks for no form that the gateway knows"
+_CONTROL_TOKEN = re.compile(r"<[|｜][^\s<>]{1,60}[|｜]>")
 
 
 class TemplateAnalysis(Struct, frozen=True, kw_only=True):
@@ -28,6 +38,9 @@ class TemplateAnalysis(Struct, frozen=True, kw_only=True):
     reads_reasoning_in_content: bool = False  # the template looks for the block in an earlier reply's text
     lists_tools: bool = False  # what the template does by itself
     shows_calls: bool = False
+    leading_space: str = ""  # the template's own, with which the model begins an answer
+    tags: frozenset[str] = frozenset()  # markers that no answer should have, whether or not they are tokens
+    kept_markers: frozenset[str] = frozenset()  # which the operator wants left in the answer
     # Why a part is not proven. Requests that need that part are refused.
     answer_problem: str | None = None
     reasoning_problem: str | None = None
@@ -43,6 +56,12 @@ def configured_format(model: ModelConfig) -> ReplyFormat:
     return replace(named, **{part: value for part, value in asdict(model.reply_format).items() if value})
 
 
+def configured_variables(model: ModelConfig) -> dict[str, Any]:
+    """Those with which probes and checks render, as requests do. A probe sets the switches itself."""
+    variables = model.defaults.chat_template_kwargs if model.defaults else {}
+    return {name: value for name, value in variables.items() if name not in (*SWITCHES, "reasoning_effort")}
+
+
 def find_format(
     template: Template, model: ModelConfig, added_tokens: Collection[str], declared_ends: set[str], published: Any
 ) -> TemplateAnalysis:
@@ -51,7 +70,7 @@ def find_format(
 
     shown = shown_reasoning(probe)
     derived = shown or corrected.reasoning or hints.hinted_reasoning(probe)
-    derived = derived and hints.with_blocks_of_efforts(probe, derived)
+    derived = derived and hints.with_opened_blocks(probe, derived)
     reasoning = configured.reasoning or _with_derived(stated.reasoning, derived)
     expects_reasoning = bool(reasoning or model.reasoning or hints.has_reasoning_switch(probe))
     reasoning = reasoning or hints.marker_pair(added_tokens) or (known.THINK if expects_reasoning else None)
@@ -62,27 +81,44 @@ def find_format(
     answer = configured.answer or corrected.answer or answer or stated.answer
     if reasoning and not shown:
         answer = _with_hinted_wrapper(answer, probe, reasoning, added_tokens)
-    answer = answer or hints.told_answer(probe)
+    answer = answer or hints.told_answer(probe) or hints.opened_answer(probe)
     end_of_calls = derive_end_of_calls(probe, {end_of_turn, *declared_ends}) if end_of_turn else None
     ends = declared_ends.union(filter(None, (end_of_turn, end_of_calls)))
 
     lists_tools = NAME in probe.whole_prompt((), tools=True)
     shows_calls = VALUE in probe.render([reply(calls=[CALL])], ())
-    calls = configured.calls or _distinct([*_template_calls(probe, corrected, reasoning, ends), *stated.calls])
-    if not configured.calls and not (shows_calls and _has_markers(calls)):
-        told = hints.told_calls(probe.whole_prompt((), tools=True), added_tokens)
-        is_chatml = not (calls or lists_tools or shows_calls) and known.CHATML_SIGN in template.source
-        calls = _distinct([*calls, told or (known.HERMES if is_chatml else None)])
+    shown_form = derive_calls(probe, reasoning, ends)
+    is_broken = bool(shown_form and is_broken_object(shown_form))
+    told = hints.told_calls(probe.whole_prompt((), tools=True), added_tokens)
+    derived_calls = _in_order(None if is_broken else shown_form, corrected)
+    calls = configured.calls or _distinct([*derived_calls, *stated.calls, told])
+    if not (calls or lists_tools or shows_calls) and known.CHATML_SIGN in template.source:
+        calls = (known.HERMES,)
 
     description = ReplyFormat(reasoning=reasoning, answer=answer, calls=calls, call_id=template.call_id)
-    syntax = Syntax(description, added_tokens)
+    leading_space, trailing_space = answer_padding(probe, end_of_turn)
+    if not configured.answer:
+        description = _with_closed_answer(probe, description, trailing_space)
+        if calls[:1] == (shown_form,) and not configured.reasoning:
+            description = with_spaces_of_headers(probe, description)
+
+    syntax, trailing_calls = Syntax(description, added_tokens), False
     answer_problem = None if configured.answer else proof.answer_problem(probe, syntax, ends)
     reasoning_problem = None if configured.reasoning else proof.reasoning_problem(probe, syntax, ends)
-    calls_problem = None if configured.calls else proof.calls_problem(probe, syntax, ends)
+    calls_problem = None if configured.calls or is_broken else proof.calls_problem(probe, syntax, ends)
+    if calls_problem:
+        lenient = Syntax(description, added_tokens, trailing_calls=True)
+        if trailing_calls := not proof.calls_problem(probe, lenient, ends):
+            syntax, calls_problem = lenient, None
     if not calls:
-        calls_problem = _UNKNOWN_CALLS if lists_tools or shows_calls else _IGNORES_TOOLS
+        calls_problem = _BROKEN_CALLS if is_broken else _UNKNOWN_CALLS if lists_tools or shows_calls else _IGNORES_TOOLS
+    elif "markers" not in model.accept:
+        calls_problem = calls_problem or _missing_token_problem(probe)
+    kept_markers = frozenset[str]()
     if model.reasoning is False:
-        syntax, reasoning_problem = Syntax(replace(description, reasoning=None), added_tokens), None
+        kept_markers = frozenset(probe.marker.findall(markers_of(reasoning or known.THINK)))
+        syntax = Syntax(replace(description, reasoning=None), added_tokens, trailing_calls=trailing_calls)
+        reasoning_problem = None
     elif reasoning_problem and not expects_reasoning:  # no prompt tells whether it will reason, so any reply may
         answer_problem = answer_problem or reasoning_problem
     return TemplateAnalysis(
@@ -94,6 +130,9 @@ def find_format(
         reads_reasoning_in_content=bool(reasoning and _reads_reasoning_in_content(probe, reasoning)),
         lists_tools=lists_tools,
         shows_calls=shows_calls,
+        leading_space=leading_space,
+        tags=hints.reply_tags(probe, description) - kept_markers,
+        kept_markers=kept_markers,
         answer_problem=answer_problem,
         reasoning_problem=reasoning_problem,
         calls_problem=calls_problem,
@@ -114,19 +153,24 @@ def _with_hinted_wrapper(
     return Block(open=opens if len(opens) > 1 else "".join(opens), close=hinted.close)
 
 
-def _template_calls(
-    probe: Probe, corrected: ReplyFormat, reasoning: Block | None, ends: Collection[str]
-) -> list[CallFormat | None]:
+def _in_order(shown: CallFormat | None, corrected: ReplyFormat) -> list[CallFormat | None]:
     """The first is the one that the gateway writes. A correction of another shape was meant for another family."""
-    shown = derive_calls(probe, reasoning, ends)
     if shown and all(form.shape != shown.shape for form in corrected.calls):
         return [shown, *corrected.calls]
     return [*corrected.calls, shown]
 
 
-def _has_markers(calls: tuple[CallFormat, ...]) -> bool:
-    """A template that shows bare JSON may still ask its model for a word before it."""
-    return not calls or any(len((written(form.open) + written(form.head)).strip()) > 1 for form in calls)
+def _missing_token_problem(probe: Probe) -> str | None:
+    missing = [text for text in _CONTROL_TOKEN.findall(probe.tool_round()) if text not in probe.added_tokens]
+    return f"with tools the template writes {missing[0]}, which is not a token" if missing else None
+
+
+def _with_closed_answer(probe: Probe, description: ReplyFormat, trailing_space: str) -> ReplyFormat:
+    """An answer for which the template shows no end still ends at a new header, or with the template's own space."""
+    answer, reasoning = description.answer or Block(), description.reasoning or Block()
+    separators = [written(reasoning.close), *(form.separator for form in description.calls)]
+    close = part_break(probe, separators) or trailing_space
+    return replace(description, answer=replace(answer, close=close)) if close and not answer.close else description
 
 
 def _reads_reasoning_in_content(probe: Probe, reasoning: Block) -> bool:
@@ -151,4 +195,6 @@ def _with_derived(stated: Block | None, derived: Block | None) -> Block | None:
 
 
 def _distinct(forms: list[CallFormat | None]) -> tuple[CallFormat, ...]:
-    return tuple(form for at, form in enumerate(forms) if form and form not in forms[:at])
+    """White space between calls is read in any form, so it makes no other format."""
+    keys = [form and replace(form, separator=form.separator.strip()) for form in forms]
+    return tuple(form for at, form in enumerate(forms) if form and keys[at] not in keys[:at])

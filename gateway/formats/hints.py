@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterable
 
-from gateway.config.reply_format import Block, CallFormat, alternatives, written
+from gateway.config.reply_format import Block, CallFormat, ReplyFormat, alternatives, written
 from gateway.formats import known
-from gateway.formats.probe import QUESTION, TAG, Probe
+from gateway.formats.probe import ANSWER, CALL, NAME, OTHER_NAME, QUESTION, TAG, Probe, Switch, reply, result_of
+from gateway.formats.syntax import markers_of
 from gateway.types.conversation import Conversation
 
 _REASONING_WORD = re.compile(r"think|thought|reason|inner", re.IGNORECASE)
 _ANSWER_WORD = re.compile(r"\W(?:answer|response|FINAL RESPONSE)\W")
+_ANSWER_TAG = re.compile(r"answer|response|reply|output|final|content|message|text", re.IGNORECASE)
+_PLAIN_TAG = re.compile(r"<\w[\w:.-]*>|\[[A-Z_]+\]|◁\w+▷")  # whose closer has a slash
 _OPPOSITES = (("start", "end"), ("begin", "end"), ("START", "END"), ("BEGIN", "END"), ("prefix", "suffix"))
 # As in `functools[{"name": ..., "arguments": ...}]`, or the same after a tag.
 _EXAMPLE = re.compile(
@@ -44,17 +47,34 @@ def has_reasoning_switch(probe: Probe) -> bool:
     return len(set(filter(None, map(probe.whole_prompt, probe.switches)))) > 1
 
 
-def with_blocks_of_efforts(probe: Probe, block: Block) -> Block:
-    """Some templates open a block of another name for each `reasoning_effort`."""
-    if "reasoning_effort" not in probe.template.variables:
-        return block
-    prompts = (probe.render([], (("reasoning_effort", effort),), prompt=True) for effort in ("low", "medium", "high"))
-    opened = dict.fromkeys(tag for prompt in prompts if (tag := _opened_tag(probe, prompt)))
-    others = [tag for tag in opened if tag not in written(block.open)]
+def with_opened_blocks(probe: Probe, block: Block) -> Block:
+    """Some prompts open a block of another name, as for each `reasoning_effort`."""
+    others = [each for each in _opened_reasoning(probe) if written(each.open) not in "".join(alternatives(block.open))]
     if not others:
         return block
-    closers = [_closers(tag)[0] for tag in others]
-    return Block(open=(*alternatives(block.open), *others), close=(*alternatives(block.close), *closers))
+    opens, closes = [written(each.open) for each in others], [written(each.close) for each in others]
+    return Block(open=(*alternatives(block.open), *opens), close=(*alternatives(block.close), *closes))
+
+
+def opened_answer(probe: Probe) -> Block | None:
+    """A wrapper that the prompt opens and the history drops, so that a reply has only its end."""
+    return next((Block(close=block.close) for block in _opened_blocks(probe) if _is_answer(block)), None)
+
+
+def reply_tags(probe: Probe, description: ReplyFormat) -> frozenset[str]:
+    """Those of the format and of the template's turns, and those that many models write though nothing shows them."""
+    called, turns = reply(calls=[CALL]), "".join(probe.plain_turns(()))
+    usual = markers_of(known.THINK) + written(known.HERMES.head)
+    in_round = re.findall(TAG, probe.render([called, result_of(called)], (), prompt=True))
+    # Any variable may have the prompt open a block, and words may follow its tag.
+    settings: list[Switch] = [*probe.switches, *(((name, True),) for name in probe.template.variables)]
+    prompts = {re.sub(r"(<\w+) [^<>]*>", r"\1>", probe.render([], each, prompt=True)) for each in settings}
+    last = {(tag, prompt) for prompt in prompts for tag in re.findall(TAG, prompt)[-1:]}
+    opened = {tag for tag, prompt in last if tag not in turns or prompt.rstrip().endswith(tag)}
+    return frozenset(re.findall(TAG, markers_of(description) + turns + usual)).union(
+        (tag for tag in in_round if not re.fullmatch(r"</?[a-z]+>", tag)),  # any XML may have a <result>
+        *map(_closers, opened),
+    )
 
 
 def told_answer(probe: Probe) -> Block | None:
@@ -78,7 +98,8 @@ def told_calls(prompt: str, added_tokens: Iterable[str]) -> CallFormat | None:
     for in_prompt, anywhere, form in known.TOLD_IN_PROSE:
         if all(sign in prompt for sign in in_prompt) and all(sign in evidence for sign in anywhere):
             return form
-    example = _EXAMPLE.search(prompt)
+    # The list of tools looks like an example, but has the probe's names.
+    example = next((each for each in _EXAMPLE.finditer(prompt) if not re.search(f"{NAME}|{OTHER_NAME}", each[0])), None)
     if example is None:
         return None
     lead, key = example["lead"], example["key"]
@@ -122,13 +143,39 @@ def _switched_pair(probe: Probe) -> Block | None:
 
 def _half_a_pair(probe: Probe) -> Block | None:
     """The generation prompt opens a block that no text closes, or the template only cuts the history at its end."""
-    opened = (_opened_tag(probe, prompt) for prompt in probe.generation_prompts())
+    if opened := _opened_reasoning(probe):
+        return opened[0]
     closers = (tag for tag in re.findall(TAG, probe.template.source) if tag[1] == "/" and _REASONING_WORD.search(tag))
-    open_ = next(filter(None, opened), None) or next((tag.replace("/", "", 1) for tag in closers), None)
+    open_ = next((tag.replace("/", "", 1) for tag in closers), None)
     return Block(open=open_, close=_closers(open_)[0]) if open_ else None
 
 
-def _opened_tag(probe: Probe, prompt: str) -> str | None:
-    """The last thing in a generation prompt, if it is a tag such as `<think>`."""
-    last = "".join(probe.units(prompt)[-1:]).strip()
-    return last if re.fullmatch(r"[<\[◁]\w[^/]*", last) and _REASONING_WORD.search(last) else None
+def _opened_reasoning(probe: Probe) -> list[Block]:
+    return [block for block in _opened_blocks(probe) if not _is_answer(block)]
+
+
+def _is_answer(block: Block) -> bool:
+    return bool(_ANSWER_TAG.search(written(block.open)) and not _REASONING_WORD.search(written(block.open)))
+
+
+def _opened_blocks(probe: Probe) -> list[Block]:
+    efforts = ("low", "medium", "high") if "reasoning_effort" in probe.template.variables else ()
+    settings: list[Switch] = [*probe.switches, *((("reasoning_effort", effort),) for effort in efforts)]
+    blocks = (_opened_block(probe, each, tools=tools) for tools in (False, True) for each in settings)
+    return list(dict.fromkeys(filter(None, blocks)))
+
+
+def _opened_block(probe: Probe, switch: Switch, *, tools: bool) -> Block | None:
+    """The last tag of a generation prompt, if its name or an earlier answer shows that it is no part of the header."""
+    prompt = probe.render([], switch, prompt=True, tools=tools).rstrip()
+    tag = "".join(probe.units(prompt)[-1:])
+    if not probe.marker.fullmatch(tag) or "/" in tag:
+        return None
+    known_closers = (text for text in _closers(tag) if text in probe.added_tokens or text in probe.template.source)
+    closer = next(known_closers, _closers(tag)[0] if _PLAIN_TAG.fullmatch(tag) else None)
+    if closer is None:
+        return None
+    leads = {"".join(turn.partition(ANSWER)[0].split()) for turn in probe.plain_turns(switch, tools=tools)}
+    header = "".join(prompt.removesuffix(tag).split())
+    is_block = _REASONING_WORD.search(tag) or leads & {header, header + tag + closer}
+    return Block(open=tag, close=closer) if is_block else None

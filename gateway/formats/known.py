@@ -91,10 +91,11 @@ class Correction(Struct, frozen=True):
     signs: tuple[str, ...]  # all are in the template's source
     format: ReplyFormat = ReplyFormat()
     efforts: tuple[str, ...] | None = None  # that the model was trained on, where the template takes any word
+    raw_results: bool = False  # the template quotes a tool's result as JSON, and the model was trained on it as it is
 
 
 CORRECTIONS = (
-    Correction(("<|channel|>", "<|message|>", "functions."), _HARMONY, ("low", "medium", "high")),
+    Correction(("<|channel|>", "<|message|>", "functions."), _HARMONY, ("low", "medium", "high"), raw_results=True),
     Correction(("ipython<|end_header_id|>", "parameters"), ReplyFormat(calls=(_LLAMA,))),
     Correction(("<|python_start|>",), _LLAMA_4),
     Correction(("[TOOL_CALLS]", "[ARGS]"), ReplyFormat(calls=(_MISTRAL,), call_id="{short_id}")),

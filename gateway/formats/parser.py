@@ -147,23 +147,26 @@ class ReplyParser:
             if pattern is syntax.answer_close:
                 text.take_marker(match)
                 return
-            if pattern in syntax.starts and text.position >= self._no_call_before:
-                yield from self._begin_calls(pattern, match)
+            is_quoted = syntax.has_headers and not TOKEN.match(match[0])
+            if pattern in syntax.starts and text.position >= self._no_call_before and not is_quoted:
+                yield from self._begin_calls(pattern, match, is_draft=pattern in syntax.trailing)
                 return
             self._in_fence ^= pattern is syntax.fence and self._at_line_start
             self._add_text(text.take(1) if pattern in syntax.starts else text.take_marker(match))
 
-    def _begin_calls(self, pattern: Pattern, match: Match) -> Reading[None]:
+    def _begin_calls(self, pattern: Pattern, match: Match, *, is_draft: bool = False) -> Reading[None]:
         call = self._syntax.starts[pattern]
-        yield from self._calls(call, match, known_names_only=pattern is not call.start)
+        yield from self._calls(call, match, known_names_only=pattern is not call.start, is_draft=is_draft)
 
-    def _calls(self, call: CallSyntax, head: Match | None, *, known_names_only: bool) -> Reading[None]:
+    def _calls(
+        self, call: CallSyntax, head: Match | None, *, known_names_only: bool, is_draft: bool = False
+    ) -> Reading[None]:
         """What turns out to be no call is read again as text. Only a call that a limit cut is not.
 
-        Calls inside reasoning or a code fence are drafts, unless the reply ends with them.
+        Calls in reasoning, in a code fence, or after text with no marker are drafts, unless the reply ends with them.
         """
         text, section, start = self._text, self.section, self._text.position
-        drafts = self._drafts = [] if section == "reasoning" or self._in_fence else None
+        drafts = self._drafts = [] if is_draft or section == "reasoning" or self._in_fence else None
         self.section = "tool_call" if drafts is None else section
         text.mark()
         try:

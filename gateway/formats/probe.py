@@ -1,7 +1,7 @@
 """Renders conversations that differ in one thing, with unique words as values, and compares the results."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any, Protocol
 
@@ -66,8 +66,8 @@ def _schema(value: Any) -> dict[str, Any]:
 class Probe:
     """Every rendering is given from the end of the user's question on."""
 
-    def __init__(self, template: Template, added_tokens: Iterable[str]) -> None:
-        self.template = template
+    def __init__(self, template: Template, added_tokens: Collection[str]) -> None:
+        self.template, self.added_tokens = template, frozenset(added_tokens)
         settings = (dict[str, object](), switch_for(template, reasoning=True), switch_for(template, reasoning=False))
         self.switches: list[Switch] = list(dict.fromkeys(tuple(each.items()) for each in settings))
         self.header, self.units = cache(self._header), cache(self._units)
@@ -86,6 +86,12 @@ class Probe:
 
     def generation_prompts(self) -> list[str]:
         return [self.render([], switch, prompt=True) for switch in self.switches]
+
+    def gap(self, text: str, switch: Switch, *, tools: bool = False) -> str:
+        """The white space that a rendered reply has after the generation prompt, and that the model writes."""
+        prompt = self.render([], switch, prompt=True, tools=tools)
+        rest = text.removeprefix(prompt) if text.startswith(prompt) else ""
+        return rest.removesuffix(rest.lstrip())
 
     def tool_round(self) -> str:
         called = reply(calls=[CALL])

@@ -26,6 +26,7 @@ _GROUPS = {
     "{type}": r"(?P<type>\w{1,16})",
     "{any}": rf"{_PLAIN}{{0,64}}?",
 }
+_SAME_NAME = "(?P=name)"
 _PIECES = re.compile(rf"{PLACEHOLDER.pattern}|\s+|.", re.DOTALL)
 _FENCE = Pattern("`{3,32}+")
 
@@ -33,9 +34,8 @@ _FENCE = Pattern("`{3,32}+")
 class Alphabet:
     """The tokens in a format's markers, each with the character that stands for it."""
 
-    def __init__(self, markers: Iterable[str], added_tokens: Iterable[str]) -> None:
-        joined = "\n".join(markers)
-        likely = sorted((text for text in added_tokens if is_marker_token(text) and text in joined), key=len)
+    def __init__(self, markers: str, added_tokens: Iterable[str]) -> None:
+        likely = sorted((text for text in added_tokens if is_marker_token(text) and text in markers), key=len)
         self._tokens = re.compile("|".join(map(re.escape, reversed(likely))) or "(?!)")
         self.characters = {text: chr(0xD801 + number) for number, text in enumerate(likely)}
         self._texts = {ord(character): text for text, character in self.characters.items()}
@@ -127,9 +127,10 @@ class CallSyntax:
 class Syntax:
     """The patterns of a whole reply."""
 
-    def __init__(self, description: ReplyFormat, added_tokens: Iterable[str]) -> None:
+    def __init__(self, description: ReplyFormat, added_tokens: Iterable[str], *, trailing_calls: bool = False) -> None:
+        """`trailing_calls`: the model writes calls with no marker straight after text."""
         self.description = description
-        self.alphabet = alphabet = Alphabet(_strings(msgspec.to_builtins(description)), added_tokens)
+        self.alphabet = alphabet = Alphabet(markers_of(description), added_tokens)
         self.calls = [CallSyntax(form, alphabet) for form in description.calls]
 
         def opening(marker: Marker) -> Pattern | None:
@@ -146,6 +147,12 @@ class Syntax:
         reasoning, answer = description.reasoning or Block(), description.answer or Block()
         self.reasoning_open, self.reasoning_close = opening(reasoning.open), closing(reasoning.close)
         self.answer_open, self.answer_close = opening(answer.open), closing(answer.close)
+        if (padding := written(answer.close)).isspace():
+            self.answer_close = Pattern(f"{regex.escape(padding)}(?P<rest>{END})")
+        # Each part of a reply has a header, so a call begins only once the answer has been closed.
+        breaks = {text.strip() for text in (written(reasoning.close), *(form.separator for form in description.calls))}
+        close = written(answer.close).strip()
+        self.has_headers = close in breaks and bool(TOKEN.match(alphabet.encode(close)))
         self.wraps_answer = bool(self.answer_open or self.answer_close)
         self.starts = {
             pattern: call
@@ -161,7 +168,14 @@ class Syntax:
         self.fence = _FENCE
         # Each pair: without tools, and with them.
         self.in_reasoning = Patterns(*ends_reasoning), Patterns(*ends_reasoning, *spelt, *anywhere)
-        self.in_answer = Patterns(self.answer_close), Patterns(*spelt, *anywhere, self.answer_close, _FENCE)
+        self.trailing = [call.bare_start for call in self.calls if trailing_calls and call.form.shape == "object"]
+        with_tools = Patterns(*spelt, *anywhere, *self.trailing, self.answer_close, _FENCE)
+        self.in_answer = Patterns(self.answer_close), with_tools
+
+
+def markers_of(description: ReplyFormat | Block) -> str:
+    """All its text, in which to look for tokens and tags."""
+    return "\n".join(_strings(msgspec.to_builtins(description)))
 
 
 def _expression(text: str) -> str:
@@ -172,7 +186,9 @@ def _expression(text: str) -> str:
         is_gap = piece.isspace() or piece == "<" or previous == ">" or TOKEN.search(piece + previous)
         if is_gap and parts and parts[-1] != _SPACE:
             parts.append(_SPACE)
-        if not piece.isspace():
+        if piece == "{name}" and _GROUPS[piece] in parts:
+            parts.append(_SAME_NAME)
+        elif not piece.isspace():
             parts.append(_GROUPS.get(piece) or regex.escape(piece))
         previous = piece
     return "".join(parts)
@@ -217,7 +233,7 @@ def _optional(space: str) -> str:
 
 def _unnamed(expression: str) -> str:
     """Without named groups, for use inside a pattern that has groups of those names."""
-    return re.sub(r"\(\?P<\w+>", "(?:", expression)
+    return re.sub(r"\(\?P<\w+>", "(?:", expression.replace(_SAME_NAME, _GROUPS["{name}"]))
 
 
 def _strings(value: object) -> Iterator[str]:
