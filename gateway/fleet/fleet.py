@@ -15,6 +15,7 @@ from gateway.fleet.memory import settle_memory
 from gateway.fleet.names import Names, Target
 from gateway.fleet.served import Groups, ServedModel, served_model
 from gateway.fleet.tasks import require_alike_targets
+from gateway.formats.find import configured_variables
 from gateway.model.adapter import read_adapters
 from gateway.model.files import read_text
 from gateway.model.generation_config import read_defaults
@@ -214,7 +215,11 @@ def _reads_generation_config(config: ModelConfig, aliases: Sequence[AliasConfig]
 
 
 def _tokenizer_settings(config: ModelConfig) -> list[object]:
-    return [getattr(config, key) for key in _TOKENIZER_KEYS]
+    return [
+        *(getattr(config, key) for key in _TOKENIZER_KEYS),
+        configured_variables(config),
+        "markers" in config.accept,
+    ]
 
 
 def _has_tokenizer_for(model: ServedModel, config: ModelConfig) -> bool:

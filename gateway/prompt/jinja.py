@@ -14,6 +14,12 @@ from gateway.prompt.limit import TextMeter
 from gateway.types.errors import SetupError
 
 
+class Unquoted(str):
+    """Text that `tojson` leaves as it is."""
+
+    __slots__ = ()
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
 
@@ -43,6 +49,8 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
+    if isinstance(value, Unquoted):
+        return value
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     meter: TextMeter = context["_json_meter"]
     # Only indentation makes JSON much longer than it was in the request.

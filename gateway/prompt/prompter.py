@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway.config.reply_format import Block, ReplyFormat, alternatives, written
 from gateway.config.schema import ModelConfig
 from gateway.formats import history, writer
-from gateway.formats.find import TemplateAnalysis, configured_format, find_format
+from gateway.formats.find import TemplateAnalysis, configured_format, configured_variables, find_format
 from gateway.model.files import ModelFiles, token_ids
 from gateway.model.vocabulary import Vocabulary
 from gateway.prompt.effort import Efforts
@@ -34,7 +34,8 @@ _ENDING_CHARACTERS = 200  # more than an empty block of reasoning has
 class Prompter(ModelTokenizer):
     def __init__(self, model: ModelConfig, files: ModelFiles, vocabulary: Vocabulary, serving: bool) -> None:
         sources = template_sources(files, vocabulary, model.chat_template == "chatml")
-        self.template = template = ChatTemplate(sources, files, configured_format(model).call_id) if sources else None
+        call_id, variables = configured_format(model).call_id, configured_variables(model)
+        self.template = template = ChatTemplate(sources, files, call_id, variables) if sources else None
         self.omissions = OmissionFinder(template) if template else None
         self.efforts = Efforts(template) if template else None
         self.format = _analysed(template, model, files, vocabulary) if template else None
@@ -140,6 +141,8 @@ class Prompter(ModelTokenizer):
         if images and not (self._placeholder and len(images) == len(shown) == text.count(self._placeholder)):
             raise invalid("messages", "the model's chat template would drop an image", "message_dropped")
         lost: dict[Notice, object] = {"content_dropped": omitted.partial, "name_dropped": omitted.names}
+        if self.template.results_as_parts:
+            lost["messages_merged"] = any(message["role"] == "tool" for message in conversation.messages)
         return text, [notice for notice, applies in lost.items() if applies], shown
 
     def _pieces(self, text: str, guard: str) -> list[str]:

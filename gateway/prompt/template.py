@@ -8,10 +8,11 @@ from itertools import count, product
 from typing import Any
 
 from gateway.formats.known import correction_for
+from gateway.formats.thought_fields import own_thought_fields
 from gateway.model.files import ModelFiles
 from gateway.model.vocabulary import Vocabulary
 from gateway.prompt.image_marks import as_parts, has_marks
-from gateway.prompt.jinja import compile_template
+from gateway.prompt.jinja import Unquoted, compile_template
 from gateway.prompt.limit import NO_LIMIT, PromptLimit, PromptTooLongError, TextMeter
 from gateway.types.conversation import Conversation, Message, tool_call
 from gateway.types.errors import ApiError, invalid
@@ -28,6 +29,7 @@ RESERVED_VARIABLES = frozenset(
 ).union(_SPECIAL_TOKENS, ("_guard", "_json_meter"))
 _USER = {"role": "user", "content": "Hi"}
 _EXCHANGE = Conversation([_USER, {"role": "assistant", "content": "Hello"}, _USER])
+_EMPTY_PARTS = [{"type": "text", "text": ""}]
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -58,7 +60,14 @@ def template_sources(files: ModelFiles, vocabulary: Vocabulary, wants_chatml: bo
 
 
 class ChatTemplate:
-    def __init__(self, sources: dict[str, str], files: ModelFiles, call_id: str | None = None) -> None:
+    def __init__(
+        self,
+        sources: dict[str, str],
+        files: ModelFiles,
+        call_id: str | None = None,
+        defaults: dict[str, Any] | None = None,
+    ) -> None:
+        self._defaults = defaults or {}
         tool_source = sources.get("tool_use", sources["default"])
         self.source = sources["default"] + tool_source
         self._plain, self.variables = compile_template(sources["default"])
@@ -71,7 +80,10 @@ class ChatTemplate:
         # Each habit starts as transformers has it, and changes if the template cannot render that.
         self.call_id = call_id or correction_for(self.source).format.call_id
         self._no_tools: list[Any] | None = None
-        self._no_content: str | None = None
+        self._no_content: object = None
+        self._names_results = self.results_as_parts = False
+        self._raw_results = correction_for(self.source).raw_results
+        self._thought_fields = ["reasoning", "thinking"]  # beside `reasoning_content`
         self._arguments_as_text = False
         self._text_as_parts = False
         self._needs_reasoning = False  # in every earlier reply, even if it is empty
@@ -83,13 +95,24 @@ class ChatTemplate:
         if self.attempt(_EXCHANGE) is None:
             self._needs_reasoning = True
             self._needs_reasoning = self.attempt(_EXCHANGE) is not None
-        for habits in product((self.call_id, self.call_id or "{short_id}"), (False, True), (None, "")):
-            self.call_id, self._arguments_as_text, self._no_content = habits
+        ids, either = (self.call_id, self.call_id or "{short_id}"), (False, True)
+        for habits in product(either, ids, either, (None, "", _EMPTY_PARTS)):
+            self._names_results, self.call_id, self._arguments_as_text, self._no_content = habits
             text = self.attempt(TOOL_ROUND) or ""
-            if "probe_zone" in text and "None" not in text and "{'zone': 'probe_zone'}" not in text:
+            if "probe_zone" in text and not any(
+                each in text for each in ("None", "{'zone': 'probe_zone'}", "'text': ''")
+            ):
                 break
         else:
             self.call_id, self._arguments_as_text, self._no_content = call_id, False, ""
+            self._names_results = False
+            if self.attempt(TOOL_ROUND) is None:
+                self._names_results = True
+                self._names_results = self.attempt(TOOL_ROUND) is not None
+        if "Noon" not in (self.attempt(TOOL_ROUND) or "Noon"):  # it may take a string for a list, letter by letter
+            self.results_as_parts = True
+            self.results_as_parts = "Noon" in (self.attempt(TOOL_ROUND) or "")
+        self._thought_fields += own_thought_fields(self)
 
     def render(self, conversation: Conversation, guard: str, limit: PromptLimit = NO_LIMIT) -> str:
         for supply in self.supply:
@@ -97,6 +120,7 @@ class ChatTemplate:
         tools = conversation.tools
         variables = {
             "documents": None,
+            **self._defaults,
             **(conversation.template_kwargs or {}),
             **self._tokens,
             "messages": self._adapted(conversation.messages, guard),
@@ -124,22 +148,28 @@ class ChatTemplate:
         return "Zqprobe" in (self.attempt(Conversation([{"role": "user", "content": "Zqprobe"}])) or "")
 
     def _adapted(self, messages: list[Message], guard: str) -> list[Message]:
-        adapted, ids, numbers = [], dict[str, str](), count()
+        adapted, ids, names, numbers = [], dict[str, str](), dict[str, str](), count()
         for message in messages:
             if message["role"] == "developer" and not self._knows_developer:
                 message = message | {"role": "system"}
             if message["role"] == "assistant" and self._needs_reasoning:
                 message = {"reasoning_content": ""} | message
             if "reasoning_content" in message:
-                thought = message["reasoning_content"]
-                message = message | {"reasoning": thought, "thinking": thought}
+                message = message | dict.fromkeys(self._thought_fields, message["reasoning_content"])
             if "tool_calls" in message:
                 calls = [self._adapted_call(call, next(numbers)) for call in message["tool_calls"]]
                 ids |= {old["id"]: new["id"] for old, new in zip(message["tool_calls"], calls, strict=True)}
+                if self._names_results:
+                    names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
                 message = message | {"content": message["content"] or self._no_content, "tool_calls": calls}
             elif (id_ := message.get("tool_call_id")) is not None:
                 message = message | {"tool_call_id": ids.get(id_) or self._own_id(id_, "", 0)}
-            if (text := message["content"]) is not None and (self._text_as_parts or has_marks(text, guard)):
+                if id_ in names:
+                    message = {"name": names[id_]} | message
+                if self._raw_results:
+                    message["content"] = Unquoted(message["content"])
+            needs_parts = self._text_as_parts or (self.results_as_parts and message["role"] == "tool")
+            if isinstance(text := message["content"], str) and (needs_parts or has_marks(text, guard)):
                 message = message | {"content": as_parts(text, guard)}
             adapted.append(message)
         return adapted

@@ -60,6 +60,8 @@ def reference(model, monkeypatch):
     for module in ("transformers.utils.chat_template_utils", "gateway.prompt.jinja"):
         monkeypatch.setattr(f"{module}.datetime", stopped_clock)
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(model.folder / "tokenizer.json"), chat_template=model.source)
+    if "gpt-oss" in model.template:  # it quotes a tool's result, which Harmony does not
+        tokenizer.chat_template = re.sub(r"(\.content) ?\| ?tojson", r"\1", model.source)
     tokenizer.bos_token, tokenizer.eos_token = model.bos, model.eos
     # What each template needs in place of a null that it cannot take.
     no_tools = [] if "Hermes" in model.template else None
