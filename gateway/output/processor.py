@@ -4,6 +4,7 @@ import codecs
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
+from os.path import commonprefix
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,10 +14,12 @@ from gateway.formats.parser import ReplyParser, new_call_id
 from gateway.output.loops import LoopDetector, ends_in_loop
 from gateway.output.stops import StopMatcher
 from gateway.output.tokens import describe, describe_prompt
+from gateway.output.unexplained import MarkerWatch
 from gateway.prompt.budget import Budget
 from gateway.prompt.prompter import Prompter
 from gateway.types.generation import Delta, Logprobs
 from gateway.types.job import JobOptions, Texts
+from gateway.types.notice import Notice
 from gateway.types.update import CallArguments, CallStart, Cut, Finish, Part, Text, TokenLogprob, Truncation, Update
 
 _new_decoder = codecs.getincrementaldecoder("utf-8")
@@ -41,6 +44,8 @@ class OutputProcessor:
         self.finish: Finish | None = None  # of this generation
         self.handover: Handover | None = None
         self.calls, self.has_broken_call = parsing.calls_before, False
+        self.has_end_token = False  # its last id
+        self.notices: set[Notice] = set()
         self._choice = choice
         self._parsing = parsing
         self._prompt_ids = prompt_ids
@@ -55,6 +60,10 @@ class OutputProcessor:
         for id_ in self._begun_ids:
             self._decode(self._vocabulary.bytes_of(id_))
         self._strips_space = parsing.new_turn and self._vocabulary.adds_space
+        is_chat = not isinstance(options.input, Texts)
+        self._watch = MarkerWatch(prompter, parsing.tools, is_chat=is_chat)
+        space = prompter.format.leading_space.encode() if is_chat and prompter.format and parsing.new_turn else b""
+        self._leading_space = space.removeprefix(b" ") if self._strips_space else space  # the template's own
         self._parser = None if parsing.is_plain else ReplyParser(parsing)
         kept = options.stop_strings if options.includes_stop else ()
         self._stops = StopMatcher(parsing.stop_strings, kept) if parsing.stop_strings else None
@@ -130,6 +139,7 @@ class OutputProcessor:
             self._forget_tokens_after(self._held_at[held.index])
             self.handover, self.calls = replace(held.handover, arguments=held.arguments), held.index
             self.finish = Finish("stop", None, self._reasoning_tokens())
+            self._look_for_markers()
 
     def _forget_tokens_after(self, count: int) -> None:
         """Those that came in the same delta, so that usage does not depend on how an engine groups its tokens."""
@@ -155,6 +165,9 @@ class OutputProcessor:
     def _text_of(self, data: bytes) -> str:
         if self._strips_space and data:
             data, self._strips_space = data.removeprefix(b" "), False
+        if self._leading_space and data:
+            shared = len(commonprefix([self._leading_space, data]))  # noqa: RUF071 (these are not paths)
+            data, self._leading_space = data[shared:], b"" if data[shared:] else self._leading_space[shared:]
         return self._decode(data)
 
     def _write_plainly(self, ids: list[int]) -> None:
@@ -222,13 +235,20 @@ class OutputProcessor:
                 self._add_text(stops.feed(part.text, may_stop) if stops else part.text)
             else:
                 self._add_text(stops.flush() if stops else "")
+                self._watch.add(part)
                 self._parts.append(part)
                 if isinstance(part, HeldCall):
                     self._held_at[part.index] = self.tokens
 
     def _add_text(self, text: str) -> None:
         if text:
-            self._parts.append(Text(text))
+            self._watch.add(part := Text(text))
+            self._parts.append(part)
+
+    def _look_for_markers(self, *, is_left_open: bool = False) -> None:
+        ids = self.ids[:-1] if self.has_end_token else self.ids
+        if is_left_open or self._watch.has_found(ids, is_plain=self._is_plain):
+            self.notices.add("unexplained_marker")
 
     def _end_at(self, id_: int, logprobs: Logprobs | None) -> None:
         """A stop token counts, and is no part of the text unless the request named it and asked for that."""
@@ -236,7 +256,7 @@ class OutputProcessor:
         if options.includes_stop and id_ in options.sampling.stop_token_ids and id_ not in vocabulary.special_ids:
             self._write_singly([id_], [logprobs] if logprobs else None)
         else:
-            self.tokens += 1
+            self.tokens, self.has_end_token = self.tokens + 1, True
             self._ids.append(id_)
             if self._top_logprobs is not None:
                 token = describe(vocabulary, id_, vocabulary.decode([id_]), logprobs, self._top_logprobs)
@@ -256,6 +276,9 @@ class OutputProcessor:
             self.calls, self.has_broken_call = parser.calls_begun, parser.calls_begun > parser.calls_ended
         if stops:
             self._add_text(stops.flush())
+        # Reasoning that is never closed may have been an answer.
+        is_left_open = parser is not None and parser.section == "reasoning" and not (cut_by or self.handover)
+        self._look_for_markers(is_left_open=is_left_open)
         if cut_by and not (stops and stops.matched):
             cut: Cut = parser.section if parser else "text"
             looping = cut_by.cause == "loop" or ends_in_loop(self.ids, self._vocabulary.bytes_of)

@@ -11,5 +11,6 @@ Notice = Literal[
     # Of the reply:
     Literal["reasoning_capped", "call_regenerated", "strict_not_enforced", "schema_relaxed", "logprobs_processed"],
     Literal["model_fallback", "response_not_stored", "schema_broken", "bytes_replaced", "sampling_restarted"],
+    Literal["unexplained_marker"],
 ]
 Notices = tuple[Notice, ...]
