@@ -62,6 +62,8 @@ class ChoiceWriter:
                 if self._output:
                     self._count_tokens(stream, self._output.tokens, self._first_token_at)
         assert self._output is not None
+        for notice in self._output.notices:
+            self._record.notify(notice)
         return self._output
 
     async def read(self, delta: Delta) -> bool:
