@@ -70,6 +70,7 @@ _decode_reply = msgspec.json.Decoder(_Reply).decode
 
 class TgiBackend(RemoteBackend):
     takes_text = True
+    grammar_fix = "Start TGI without --disable-grammar-support."
     hides_adapters = True
     adapter_fix = (
         "Start TGI with --lora-adapters NAME=PATH. If it has the adapter, and that changes the model very little, "

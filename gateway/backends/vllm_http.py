@@ -96,6 +96,10 @@ class VllmHttpBackend(RemoteBackend):
     adapter_fix = "Start `vllm serve` with --enable-lora --lora-modules NAME=PATH."
     takes_images = True
     images_fix = "Start `vllm serve` with --enable-scale-out, and with no limit of 0 images."
+    grammar_fix = (
+        "Use vLLM 0.11.1 or later with the xgrammar backend, and beside a reasoning parser set "
+        "`enable_in_reasoning` in --structured-outputs-config."
+    )
     _served_name = ""
 
     async def start(self) -> EngineInfo:

@@ -30,7 +30,8 @@ def check_markers(prompter: Prompter) -> Finding:
     vocabulary, template, ids = prompter.vocabulary, prompter.template, prompter.markers.ids
     others = [template.attempt(each) or "" for each in (_WITH_SYSTEM, TOOL_ROUND)] if template else []
     renderings = [_rendered(prompter), *others]
-    for marker in MARKER_SHAPE.findall(" ".join(renderings)):
+    # One that only tools bring is for `replies`, which refuses only them.
+    for marker in MARKER_SHAPE.findall(" ".join(renderings[:2])):
         if marker not in ids:
             return Finding(
                 "markers",

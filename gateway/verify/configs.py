@@ -49,11 +49,12 @@ def _disagreements(tokenizer: ModelTokenizer) -> Iterator[Finding]:
         if (other := token_text(files.special_tokens_map.get(role))) and other != name:
             summary = f"{role} is {name} in tokenizer_config.json and {other} in special_tokens_map.json"
             yield differ(summary, [id_], token_ids(vocabulary.id_of(other)), role != "eos_token")
+        if role == "pad_token" and not files.is_encoder_decoder:  # only a decoder that starts from it ever reads it
+            continue
         for file, config in (("config.json", files.text_config), ("generation_config.json", files.generation_config)):
             ids = token_ids(config.get(f"{role}_id"))
             if ids and id_ not in ids:
-                # Every EOS stops a reply, and only a decoder that starts from it ever reads the padding.
-                harmful = role == "bos_token" or (role == "pad_token" and files.is_encoder_decoder)
+                harmful = role in ("bos_token", "pad_token")  # every EOS stops a reply
                 # A fine-tune often keeps its base model's config.json, which the generation config overrides.
                 harmful &= id_ not in token_ids(files.generation_config.get(f"{role}_id"))
                 summary = f"{role} is {name} ({id_}) for the tokenizer, but {ids[0]} in {file}"

@@ -25,11 +25,6 @@ _SAMPLING = Sampling(
     },
 )
 _TOKENS = 64  # some grammars allow runs of whitespace
-_FIX = (
-    "For `vllm serve`, use vLLM 0.11.1 or later with the xgrammar backend, and beside a reasoning parser set "
-    "`enable_in_reasoning` in --structured-outputs-config. For TGI, leave out --disable-grammar-support. "
-    "If the engine does enforce schemas, add `grammar` to `accept`."
-)
 
 
 async def check_grammar(replica: Subject, prompter: Prompter) -> Result:
@@ -47,14 +42,20 @@ async def _ask(backend: Backend, prompter: Prompter, window: Window) -> Finding:
         if json.loads(reply) == _ANSWER:
             return Finding("grammar", "passed", "a reply under a schema follows it")
     summary = f"under a schema that allows only {json.dumps(_ANSWER)}, the model wrote {reply[:60]!r}"
-    cause = "The engine ignores the schema, or applies it only after the model's reasoning."
-    return Finding("grammar", "warning", summary, _QUESTION, cause=cause, fix=_FIX)
+    cause, fix = "The engine ignores the schema, or applies it only after the model's reasoning.", _fix(backend)
+    if prompter.encoder.losses.loses(json.dumps(_ANSWER)):
+        cause, fix = "The tokenizer cannot spell JSON.", "Send requests that need a grammar to another model."
+    return Finding("grammar", "warning", summary, _QUESTION, cause=cause, fix=fix)
 
 
-def grammar_error_finding(_backend: Backend, problem: str) -> Finding:
+def grammar_error_finding(backend: Backend, problem: str) -> Finding:
     summary = f"a request with a schema failed: {problem}"
     cause = "The engine does not take a schema in the form that the gateway sends."
-    return Finding("grammar", "warning", summary, _QUESTION, cause=cause, fix=_FIX)
+    return Finding("grammar", "warning", summary, _QUESTION, cause=cause, fix=_fix(backend))
+
+
+def _fix(backend: Backend) -> str:
+    return f"{backend.grammar_fix} If the engine does enforce schemas, add `grammar` to `accept`.".lstrip()
 
 
 def _prompt(prompter: Prompter) -> Prompt:

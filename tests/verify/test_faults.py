@@ -221,6 +221,11 @@ class TestBos:
 
 
 class TestSpecialTokensAndWhitespace:
+    def test_a_pad_id_that_nothing_reads_is_no_fault(self, chatml):
+        update(chatml, "tokenizer_config.json", pad_token="</s>")
+        update(chatml, "config.json", pad_token_id=0)
+        assert alarms(chatml) == {}
+
     def test_an_added_pad_where_decoding_starts_from_the_real_one(self, t5):
         with edited(t5, "tokenizer.json") as spec:
             spec["added_tokens"].append(spec["added_tokens"][0] | {"id": 32100, "content": "[PAD]"})

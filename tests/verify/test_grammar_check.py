@@ -72,7 +72,8 @@ def test_a_replica_that_does_not_pass_serves_all_but_grammars(site, name):
     assert status(site, name) == "warning"
     error = error_of(site.post(model=name, **JSON))
     assert error["param"] == "response_format"
-    assert all(fix in error["message"] for fix in ("0.11.1", "enable_in_reasoning", "`accept`"))
+    advised = [fix in error["message"] for fix in ("enable_in_reasoning", "--disable-grammar-support", "`accept`")]
+    assert advised == [name != "tgi", name == "tgi", True]
     assert error_of(site.post(model=name, tools=[tool("now")], tool_choice="required"))["param"] == "tools"
     assert not site.engines[name].requests
     assert site.post(model=name).status_code == 200
