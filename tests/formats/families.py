@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from gateway.formats.find import find_format
+from gateway.formats.find import configured_variables, find_format
 from gateway.prompt.template import ChatTemplate
-from tests.support.folders import model_config
+from tests.support.folders import add_tokens, edited, model_config, model_folder, update
 
 FRAME = """
 {%- for tool in tools or [] %}{{ '<|lib|>' ~ tool | tojson }}{% endfor %}
@@ -67,5 +67,19 @@ def source(calls, reasoning="'<|hmm|>' ~ m.reasoning_content ~ '<|aha|>'", answe
 
 
 def find(text, *, tokens=TOKENS, ends=("<|fin|>",), named=None, published=None, **settings):
-    template = ChatTemplate({"default": text}, SimpleNamespace(special_token=(named or {}).get, has_vision=False))
-    return template, find_format(template, model_config("unused", **settings), tokens, set(ends), published)
+    model, files = (
+        model_config("unused", **settings),
+        SimpleNamespace(special_token=(named or {}).get, has_vision=False),
+    )
+    template = ChatTemplate({"default": text}, files, None, configured_variables(model))
+    return template, find_format(template, model, tokens, set(ends), published)
+
+
+def folder_for(root, text):
+    """A model's files, in which the invented markers are tokens."""
+    folder = model_folder(root, "byte-level", None)
+    with edited(folder, "tokenizer.json") as spec:
+        add_tokens(spec, TOKENS)
+    update(folder, "tokenizer_config.json", eos_token="<|fin|>", chat_template=text)
+    (folder / "config.json").unlink()
+    return folder
