@@ -2,19 +2,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.formats.families import CALLS, TOKENS, UNREADABLE, source
-from tests.support.folders import add_tokens, edited, model_folder, update
+from tests.formats.families import CALLS, UNREADABLE, folder_for, source
+from tests.support.folders import model_folder
 from tests.support.process import Gateway
 from tests.support.scripted import ScriptedEngine
 
 
 def _invented(root, text):
-    folder = model_folder(root, "byte-level", None)
-    with edited(folder, "tokenizer.json") as spec:
-        add_tokens(spec, TOKENS)
-    update(folder, "tokenizer_config.json", eos_token="<|fin|>", chat_template=text)
-    (folder / "config.json").unlink()
-    return folder, "<|fin|>"
+    return folder_for(root, text), "<|fin|>"
 
 
 @pytest.fixture(scope="session")
