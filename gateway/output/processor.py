@@ -10,10 +10,11 @@ from typing import cast
 from msgspec.structs import replace
 
 from gateway.formats.parse_options import Handover, HeldCall, ParseOptions
-from gateway.formats.parser import ReplyParser, new_call_id
+from gateway.formats.parser import SURELY_A_MARKER, ReplyParser, new_call_id
 from gateway.output.loops import LoopDetector, ends_in_loop
 from gateway.output.stops import StopMatcher
 from gateway.output.tokens import describe, describe_prompt, finite
+from gateway.output.unexplained import MarkerWatch
 from gateway.prompt.budget import Budget
 from gateway.prompt.prompter import Prompter
 from gateway.types.generation import Delta, Logprobs
@@ -25,6 +26,7 @@ from gateway.types.update import (
     Cut,
     Finish,
     Part,
+    Reasoning,
     ReplyTokens,
     Text,
     TokenLogprob,
@@ -58,7 +60,9 @@ class OutputProcessor:
         self.may_be_continued = False  # from its very ids, so what may begin a marker can wait for that
         self._has_end_token = False
         self._may_stop = True
-        self._sent_ahead = ""  # text that a cut let through, and that the parser has yet to release
+        self._sent_ahead: Text | Reasoning | None = (
+            None  # what a cut let through, and that the parser has yet to release
+        )
         self._replayed_reasoning = 0
         self._id_logprobs: list[float | None] = []
         self.notices: set[Notice] = set()
@@ -77,6 +81,10 @@ class OutputProcessor:
         for id_ in self._begun_ids:
             self._decode(self._vocabulary.bytes_of(id_))
         self._strips_space = parsing.new_turn and self._vocabulary.adds_space
+        is_chat = not isinstance(options.input, Texts)
+        self._watch = MarkerWatch(prompter, parsing.tools, is_chat=is_chat)
+        space = prompter.format.leading_space.encode() if is_chat and prompter.format and parsing.new_turn else b""
+        self._leading_space = space.removeprefix(b" ") if self._strips_space else space  # the template's own
         self._parser = None if parsing.is_plain else ReplyParser(parsing)
         kept = options.stop_strings if options.includes_stop else ()
         self._stops = StopMatcher(parsing.stop_strings, kept) if parsing.stop_strings else None
@@ -94,11 +102,13 @@ class OutputProcessor:
         self._logprobs: list[TokenLogprob] = []
         self._prompt: list[TokenLogprob] | None = None
 
-    def replay(self, ids: list[int], sent: str) -> None:
-        """Reads a cut reply again, so that this one goes on in its state. The client has `sent` of its text."""
+    def replay(self, ids: list[int], sent: Sequence[Text | Reasoning]) -> None:
+        """Reads a cut reply again, so that this one goes on in its state. The client has got `sent` of it."""
         listed, self._top_logprobs, self._may_stop = self._top_logprobs, None, False
         self._write_singly(ids, None)
-        self._sent_ahead = sent[sum(len(part.text) for part in self._parts if isinstance(part, Text)) :]
+        for whole in sent:
+            if ahead := whole.text[sum(len(part.text) for part in self._parts if isinstance(part, type(whole))) :]:
+                self._sent_ahead = replace(whole, text=ahead)
         self._replayed_reasoning = self._reasoning_tokens()
         self._top_logprobs, self._may_stop, self._begun_ids = listed, True, tuple(ids)
         self.tokens, self._ids, self._parts = 0, [], []
@@ -181,6 +191,7 @@ class OutputProcessor:
             self._forget_tokens_after(count)
             self.handover, self.calls = replace(held.handover, arguments=held.arguments), held.index
             self.finish = Finish("stop", None, self._reasoning_tokens())
+            self._look_for_markers()
 
     def _forget_tokens_after(self, count: int) -> None:
         """Those that came in the same delta, so that usage does not depend on how an engine groups its tokens."""
@@ -206,6 +217,9 @@ class OutputProcessor:
     def _text_of(self, data: bytes) -> str:
         if self._strips_space and data:
             data, self._strips_space = data.removeprefix(b" "), False
+        if self._leading_space and data:
+            shared = len(commonprefix([self._leading_space, data]))  # noqa: RUF071 (these are not paths)
+            data, self._leading_space = data[shared:], b"" if data[shared:] else self._leading_space[shared:]
         if "\ufffd" in (text := self._decode(data)):
             self._has_replacement = True
         return text
@@ -284,16 +298,23 @@ class OutputProcessor:
 
     def _append(self, part: Part | HeldCall) -> None:
         if ahead := self._sent_ahead:
-            shared = len(commonprefix([ahead, part.text])) if isinstance(part, Text) else 0  # noqa: RUF071
-            self._sent_ahead = ""
-            if isinstance(part, Text) and shared == len(part.text):
-                self._sent_ahead = ahead[shared:]
-                return
-            part = Text(part.text[shared:]) if isinstance(part, Text) else part
+            self._sent_ahead = None
+            if isinstance(part, Text | Reasoning) and type(part) is type(ahead):
+                shared = len(commonprefix([ahead.text, part.text]))  # noqa: RUF071
+                if shared == len(part.text):
+                    self._sent_ahead = replace(ahead, text=ahead.text[shared:])
+                    return
+                part = replace(part, text=part.text[shared:])
+        self._watch.add(part)
         if self._held or isinstance(part, HeldCall):
             self._held.append((part, self.tokens))
         else:
             self._parts.append(part)
+
+    def _look_for_markers(self, *, is_left_open: bool = False) -> None:
+        ids = self.ids[:-1] if self._has_end_token else self.ids
+        if is_left_open or self._watch.has_found(ids, is_plain=self._is_plain):
+            self.notices.add("unexplained_marker")
 
     def _end_at(self, id_: int, logprobs: Logprobs | None) -> None:
         """A stop token counts, and is no part of the text unless the request named it and asked for that."""
@@ -318,13 +339,16 @@ class OutputProcessor:
             self._add([Text(rest)])
         else:
             parts = [] if parser.done else parser.finish(rest, was_cut=cut_by is not None)
-            waits = cut_by and self.may_be_continued and parser.section == "reasoning"
-            self._add([] if waits else parts)
+            if not (cut_by and self.may_be_continued and parser.section == "reasoning" and _may_pad_a_marker(parts)):
+                self._add(parts)
             self._add_logprob(None)
             self.handover = self.handover or (None if cut_by else parser.handover)
             self.calls, self.has_broken_call = parser.calls_begun, parser.calls_begun > parser.calls_ended
         if stops:
             self._add_text(stops.flush())
+        # Reasoning that is never closed may have been an answer.
+        is_left_open = parser is not None and parser.section == "reasoning" and not (cut_by or self.handover)
+        self._look_for_markers(is_left_open=is_left_open)
         if cut_by and not (stops and stops.matched):
             cut: Cut = parser.section if parser else "text"
             looping = cut_by.cause == "loop" or ends_in_loop(self.ids, self._vocabulary.bytes_of)
@@ -334,3 +358,9 @@ class OutputProcessor:
         else:
             called, matched = self.calls and not self.has_broken_call, stops.matched if stops else None
             self.finish = Finish("tool_calls" if called else "stop", None, self._reasoning_tokens(), matched, end_token)
+
+
+def _may_pad_a_marker(parts: list[Part | HeldCall]) -> bool:
+    """White space, or the first characters of a marker, which is all that a parser holds back as a rule."""
+    texts = [part.text for part in parts if isinstance(part, Reasoning)]
+    return len(texts) == len(parts) and len("".join(texts).strip()) < SURELY_A_MARKER

@@ -18,7 +18,7 @@ from gateway.routing.failover import FailoverStream
 from gateway.routing.request import GenerationRequest
 from gateway.routing.slot import Slot
 from gateway.types.generation import Delta
-from gateway.types.update import Finish, Part, ReplyTokens, Update
+from gateway.types.update import Finish, Part, Reasoning, ReplyTokens, Text, Update
 
 Deliver = Callable[[Update], Awaitable[None]]
 _INLINE_TOKENS = 4096
@@ -123,7 +123,11 @@ class ChoiceWriter:
         )
         self._output.may_be_continued = self._history is not None
         if (cut := self._choice.prompt.continues) and self._history and not self._choice.parsing.may_hand_over:
-            sent = self._history.conversation.messages[-1]["content"][cut.prefilled :]
+            begun = self._history.conversation.messages[-1]
+            sent = (
+                Reasoning(begun.get("reasoning_content", "") if cut.new_turn else ""),
+                Text(begun["content"][cut.prefilled :]),
+            )
             await self._caller.run(partial(self._output.replay, cut.ids, sent))
         return self._output
 
