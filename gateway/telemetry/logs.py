@@ -1,32 +1,45 @@
 """One line an event on standard error: JSON, or plain text on a terminal."""
 
+import json
 import sys
 import traceback
+from functools import cache
 from typing import Any
 
 import msgspec
 import structlog
 from structlog.typing import FilteringBoundLogger
 
+from gateway.telemetry.lines import LineWriter
+
 log: FilteringBoundLogger = structlog.get_logger()
 
 
+@cache
+def log_writer() -> LineWriter:
+    return LineWriter(2)
+
+
 def configure_logging() -> None:
-    shared: list[Any] = [structlog.processors.add_log_level, structlog.processors.format_exc_info]
-    factory: Any
-    if sys.stderr.isatty():
-        stamp = structlog.processors.TimeStamper("%H:%M:%S", utc=False)
-        render: Any = structlog.dev.ConsoleRenderer(sort_keys=False, pad_event_to=0)
-        factory = structlog.PrintLoggerFactory(sys.stderr)
+    processors: list[Any] = [structlog.processors.add_log_level, structlog.processors.format_exc_info]
+    if sys.stderr and sys.stderr.isatty():
+        # With `repr`, so that no value reaches the terminal as an escape sequence.
+        render = structlog.dev.ConsoleRenderer(sort_keys=False, pad_event_to=0, repr_native_str=True)
+        processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), render, _as_bytes]
     else:
-        stamp = structlog.processors.TimeStamper("iso")
-        render = _as_json
-        factory = structlog.BytesLoggerFactory(sys.stderr.buffer)
-    structlog.configure(processors=[*shared, stamp, render], logger_factory=factory, cache_logger_on_first_use=True)
+        processors += [structlog.processors.TimeStamper("iso"), _as_json]
+    structlog.configure(processors=processors, logger_factory=log_writer, cache_logger_on_first_use=True)
 
 
 def _as_json(_logger: Any, _method: str, event: dict[str, Any]) -> bytes:
-    return msgspec.json.encode(event, enc_hook=str)
+    try:
+        return msgspec.json.encode(event, enc_hook=str)
+    except (ValueError, TypeError):  # half of a surrogate pair, or a key that JSON does not have
+        return json.dumps(event, default=str, skipkeys=True, separators=(",", ":")).encode()
+
+
+def _as_bytes(_logger: Any, _method: str, line: str) -> bytes:
+    return line.encode(sys.stderr.encoding, "backslashreplace")
 
 
 def log_internal_error(error: BaseException, **fields: object) -> None:
