@@ -205,6 +205,7 @@ networkPolicy:
 # The first two need the Prometheus Operator, and the third Grafana's sidecar.
 # The alerts and dashboards cover every release, so enable them in one.
 serviceMonitor:
+  # It sends a key that the chart generates, and that may only read /metrics.
   enabled: false
   interval: 15s
   labels: {}

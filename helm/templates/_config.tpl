@@ -15,6 +15,9 @@
     {{- $_ := set . "key" (printf "${%s}" (include "gateway.keyVariable" .)) -}}
   {{- end -}}
 {{- end -}}
+{{- if include "gateway.monitorSecret" . -}}
+  {{- $keys = append $keys (dict "name" "service_monitor" "metrics" true "key_file" "/etc/gateway-monitor/key") -}}
+{{- end -}}
 {{- $server := merge (dict "host" "0.0.0.0" "port" 8000 "allow_anonymous" .Values.auth.allowAnonymous) .Values.server -}}
 {{- if .Values.tls.existingSecret -}}
   {{- $_ := set $server "tls" (dict "cert_file" "/etc/gateway-tls/tls.crt" "key_file" "/etc/gateway-tls/tls.key") -}}
@@ -31,6 +34,13 @@
 {{- $keys := list -}}
 {{- range .Values.auth.keys }}{{ if not (or .key_sha256 .key_file) }}{{ $keys = append $keys . }}{{ end }}{{ end -}}
 {{- toJson $keys -}}
+{{- end }}
+
+{{/* The key of `helm test` and of the notes, as JSON: the first in the Secret that may use a model. */}}
+{{- define "gateway.clientKey" -}}
+{{- $keys := list -}}
+{{- range include "gateway.secretKeys" . | fromJsonArray }}{{ if not .metrics }}{{ $keys = append $keys . }}{{ end }}{{ end -}}
+{{- first $keys | default dict | toJson -}}
 {{- end }}
 
 {{- define "gateway.tgiBackend" -}}

@@ -6,6 +6,11 @@
 {{- .Values.auth.existingSecret | default (printf "%s-keys" (include "gateway.name" .)) -}}
 {{- end }}
 
+{{/* Empty where the ServiceMonitor needs no key. A Secret of its own, since auth.existingSecret has no such entry. */}}
+{{- define "gateway.monitorSecret" -}}
+{{- if and .Values.serviceMonitor.enabled .Values.auth.keys }}{{ include "gateway.name" . }}-monitor{{ end -}}
+{{- end }}
+
 {{- define "gateway.scheme" -}}
 {{- if or .Values.tls.existingSecret .Values.server.tls }}https{{ else }}http{{ end -}}
 {{- end }}

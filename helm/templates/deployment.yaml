@@ -63,6 +63,9 @@ spec:
             {{- if $mountsKeys }}
             - {name: gateway-keys, mountPath: /etc/gateway-keys, readOnly: true}
             {{- end }}
+            {{- if include "gateway.monitorSecret" . }}
+            - {name: gateway-monitor, mountPath: /etc/gateway-monitor, readOnly: true}
+            {{- end }}
             {{- if .Values.tls.existingSecret }}
             - {name: gateway-tls, mountPath: /etc/gateway-tls, readOnly: true}
             {{- end }}
@@ -81,6 +84,10 @@ spec:
               {{- range $keys }}
               - {key: {{ .name | quote }}, path: {{ .name | quote }}}
               {{- end }}
+        {{- end }}
+        {{- with include "gateway.monitorSecret" . }}
+        - name: gateway-monitor
+          secret: {secretName: {{ . }}, items: [{key: key, path: key}]}
         {{- end }}
         {{- with .Values.tls.existingSecret }}
         - name: gateway-tls

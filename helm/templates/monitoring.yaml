@@ -18,6 +18,10 @@ spec:
     - port: http
       path: /metrics
       interval: {{ $.Values.serviceMonitor.interval | quote }}
+      {{- if and (eq $component "gateway") (include "gateway.monitorSecret" $) }}
+      authorization:
+        credentials: {name: {{ include "gateway.monitorSecret" $ }}, key: key}
+      {{- end }}
       {{- if and (eq $component "gateway") (eq (include "gateway.scheme" $) "https") }}
       scheme: https
       tlsConfig:
@@ -26,6 +30,17 @@ spec:
         ca: {secret: {name: {{ . | quote }}, key: ca.crt}}
         {{- end }}
       {{- end }}
+{{- end }}
+{{- with include "gateway.monitorSecret" . }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ . }}
+  labels: {{- toYaml $labels | nindent 4 }}
+data:
+  {{- $kept := (lookup "v1" "Secret" $.Release.Namespace .).data | default dict }}
+  key: {{ get $kept "key" | default (printf "sk-%s" (randAlphaNum 40) | b64enc) }}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
 {{- $alerts := .Files.Get "files/alerts.yaml" | fromYaml }}

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -167,6 +168,17 @@ def test_prometheus_can_be_let_in_to_scrape_the_pool():
         assert service["metadata"]["name"] == name
         assert monitor["spec"]["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
         assert monitor["metadata"]["labels"]["release"] == "monitoring"
+
+
+def test_the_service_monitor_has_a_key_of_its_own_beside_an_existing_secret(tmp_path):
+    release = Release("external", serviceMonitor={"enabled": True})
+    credentials = release.one("ServiceMonitor")["spec"]["endpoints"][0]["authorization"]["credentials"]
+    assert credentials["key"] in release.one("Secret", credentials["name"])["data"]
+    key = yaml.safe_load(with_secrets_mounted(release, tmp_path))["keys"][-1]
+    assert key["metrics"] and Path(key["key_file"]).read_text() == "{name}/{key}".format(**credentials)
+    anonymous = Release(auth=ANONYMOUS, serviceMonitor={"enabled": True})
+    assert "authorization" not in anonymous.one("ServiceMonitor")["spec"]["endpoints"][0]
+    assert not anonymous.config["keys"]
 
 
 def test_a_pod_with_an_engine_restarts_only_for_what_cannot_be_reloaded():

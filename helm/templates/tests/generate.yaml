@@ -34,7 +34,7 @@ spec:
           valueFrom:
             secretKeyRef: {name: {{ . | quote }}, key: ca.crt, optional: true}
         {{- end }}
-        {{- with include "gateway.secretKeys" . | fromJsonArray | first }}
+        {{- with include "gateway.clientKey" . | fromJson }}
         - name: GATEWAY_KEY
           valueFrom:
             secretKeyRef: {name: {{ include "gateway.secretName" $ | quote }}, key: {{ .name | quote }}}
