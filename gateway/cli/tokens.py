@@ -42,7 +42,7 @@ def show_tokens(
         job = _request(text, system, messages_file).to_job(0)
         target = names.resolve(name, None, job.input)[0]
         model = next(model for model in config.models if model.name == target.model)
-        tokenizer, kind = load_tokenizer(model, serving=False), f" for {target.name}" if target.alias else ""
+        tokenizer, kind = load_tokenizer(model, serving=False), f" for {visible(target.name)}" if target.alias else ""
         if text is not None and system is None and not (isinstance(tokenizer, Prompter) and tokenizer.template):
             job = TokenizeRequest(prompt=text).to_job(0)
             kind = kind if tokenizer.files.pooler else " (as a completion: the model has no chat template)"
