@@ -11,6 +11,7 @@ from gateway.backends import DEFAULT_KIND, KINDS, backend_class
 from gateway.config.load import parse, read_config, with_paths_from
 from gateway.config.schema import DEFAULT_MODEL, Config, ModelConfig
 from gateway.server.config_file import ConfigFile, config_from, load_config
+from gateway.telemetry.visible import error_text, visible
 from gateway.types.errors import ApiError, SetupError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,7 +23,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (SetupError, ApiError) as error:
-            click.echo(f"Error: {error}", err=True)
+            click.echo(error_text(error), err=True)
             sys.exit(error.exit_status if isinstance(error, SetupError) else 2)
 
 
@@ -60,14 +61,16 @@ def serve(path: Path | None, host: str | None, port: int | None, **flags: str | 
     """
     from gateway.server import process
     from gateway.server.credentials import check_credentials
+    from gateway.server.snapshot import Watcher
     from gateway.telemetry.logs import configure_logging
 
     address = {name: value for name, value in (("host", host), ("port", port)) if value is not None}
-    file = None
+    file = watcher = None
     if path:
         _refuse_beside_file(flags)
         file = ConfigFile(path, read_config(path), address)
         config = file.load()
+        watcher = Watcher(file, config)
     else:
         config = config_from({"server": address, "models": [_model_entry(flags, DEFAULT_KIND)]}, Path.cwd())
     check_credentials(config)
@@ -76,8 +79,8 @@ def serve(path: Path | None, host: str | None, port: int | None, **flags: str | 
     if config.server.workers > 1:
         from gateway.server.workers import run_workers
 
-        sys.exit(run_workers(config, file, listener))
-    process.serve(config, file, listener)
+        sys.exit(run_workers(config, file, watcher, listener))
+    process.serve(config, file, watcher, listener)
 
 
 @main.command()
@@ -102,12 +105,15 @@ def verify(path: Path | None, as_json: bool, write_pins: bool, **flags: str | No
 def check(path: Path) -> None:
     """Validate a configuration file, without loading a model."""
     from gateway.server.credentials import check_credentials
+    from gateway.server.snapshot import Watcher
 
-    config = load_config(path)
+    file = ConfigFile(path, read_config(path), {})
+    config = file.load()
+    Watcher(file, config)  # reads the keys
     check_credentials(config)
     backends = sum(len(model.backends) for model in config.models)
     counts = ((len(config.models), "model"), (backends, "backend"), (len(config.keys), "key"))
-    click.echo(f"{path} is valid: {', '.join(f'{n} {what}' + 's' * (n != 1) for n, what in counts)}")
+    click.echo(f"{visible(str(path))} is valid: {', '.join(f'{n} {what}' + 's' * (n != 1) for n, what in counts)}")
 
 
 @main.command()

@@ -1,5 +1,6 @@
 """`gateway verify`: checks each model's files, then its live replicas."""
 
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -30,7 +31,7 @@ def run_verify(models: Sequence[ModelConfig], *, as_json: bool, write_pins: bool
     with _stdout_to_stderr():
         verdict = Verdict.of([_verify_or_explain(model, write_pins) for model in models])
     if as_json:
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(verdict)) + b"\n")
+        print(json.dumps(msgspec.json.decode(msgspec.json.encode(verdict)), indent=2))  # ASCII is safe on a terminal
     else:
         print_report(new_console(), verdict)
     return _EXIT_CODES[verdict.status]

@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,13 @@ from gateway.types.errors import SetupError
 
 T = TypeVar("T")
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
+# How shells, LiteLLM, Windows, Kubernetes and template engines name a variable.
+_OTHER_VARIABLE = re.compile(
+    r"(?:\$[{(]+\s*(?:env[:.])?|^\$(?:env:)?(?=\w+$)|\$(?=[A-Z_]{3}[A-Z0-9_]*$)|^os\.environ\W+|^env:|^%(?=\w+%$)|^\{\{\W*)"
+    r"([A-Za-z_][A-Za-z0-9_]*)"
+)
+_WITH_DEFAULT = re.compile(r"\$\{([A-Za-z_]\w*):?[-=?+]")
+_SECRET_PLACE = re.compile(r"(^|\.)(key|api_key|hf_token)(\[\d+\])?$")
 # Text from a web page or a word processor has these. They look like a space or like nothing, but not to YAML.
 _INVISIBLE = r"[\u00a0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
 # In a value without quotes: anywhere but between two words. Or a curly quote, where only a straight one quotes.
@@ -50,22 +58,22 @@ def parse(document: Any, section: type[T]) -> T:
 
 def with_all_paths_from(folder: Path, config: Config) -> Config:
     if tls := config.server.tls:
-        tls = TlsConfig(cert_file=_path(folder, tls.cert_file), key_file=_path(folder, tls.key_file))
+        tls = TlsConfig(cert_file=path_from(folder, tls.cert_file), key_file=path_from(folder, tls.key_file))
     return replace(
         config,
         server=replace(config.server, tls=tls),
-        keys=tuple(replace(key, key_file=key.key_file and _path(folder, key.key_file)) for key in config.keys),
+        keys=tuple(replace(key, key_file=key.key_file and path_from(folder, key.key_file)) for key in config.keys),
         models=tuple(with_paths_from(folder, model) for model in config.models),
     )
 
 
-def _path(folder: Path, value: str) -> str:
+def path_from(folder: Path, value: str) -> str:
     return os.path.normpath(folder / os.path.expanduser(value))
 
 
 def with_paths_from(folder: Path, model: ModelConfig) -> ModelConfig:
     def path(value: str | None) -> str | None:
-        return value and _path(folder, value)
+        return value and path_from(folder, value)
 
     def path_or_hub_id(value: str | None) -> str | None:
         is_path = value and (value.startswith((".", "/", "~")) or (folder / value).exists())
@@ -133,25 +141,60 @@ def _clean(value: Any, expected: inspect.Type | None, place: str) -> Any:
     if isinstance(expected, inspect.UnionType):
         expected = expected.types[0]
     if isinstance(value, str):
-        value = _VARIABLE.sub(lambda match: _variable(match, place), value)
+        value = _filled_in(value, place, is_typed=not isinstance(expected, inspect.AnyType))
         if isinstance(expected, inspect.LiteralType) and value not in expected.values:
             raise unknown_name("value", value, [str(choice) for choice in expected.values], place)
     elif isinstance(value, list):
-        item = expected.item_type if isinstance(expected, inspect.VarTupleType) else None
+        item = expected.item_type if isinstance(expected, inspect.VarTupleType) else _inside(expected)
         return [_clean(each, item, f"{place}[{index}]") for index, each in enumerate(value)]
     elif isinstance(value, dict):
         if not isinstance(expected, inspect.StructType):
-            return {key: _clean(each, None, f"{place}.{key}") for key, each in value.items()}
+            return {key: _clean(each, _inside(expected), f"{place}.{key}") for key, each in value.items()}
         fields = {field.name: field.type for field in expected.fields}
         for key in value:
             if key not in fields:
                 raise unknown_name("key", str(key), list(fields), place)
         return {
-            key: _clean(each, fields[key], f"{place}.{key}".lstrip("."))
+            key: _clean([] if each is None else each, fields[key], f"{place}.{key}".lstrip("."))
             for key, each in value.items()
-            if each is not None
+            if each is not None or _is_optional_list(fields[key])
         }
     return value
+
+
+def _inside(expected: inspect.Type | None) -> inspect.Type | None:
+    if isinstance(expected, inspect.DictType):
+        return expected.value_type
+    return expected if isinstance(expected, inspect.AnyType) else None
+
+
+def _is_optional_list(expected: inspect.Type) -> bool:
+    """To leave such a list out means "all". To comment out its last line must not."""
+    kinds = [type(each) for each in expected.types] if isinstance(expected, inspect.UnionType) else []
+    return kinds == [inspect.VarTupleType, inspect.NoneType]
+
+
+def unfilled_variable(secret: str) -> str | None:
+    """The variable that this text seems to name. As a key, anyone could guess it."""
+    found = _OTHER_VARIABLE.search(secret)
+    return found[1] if found else None
+
+
+def _filled_in(text: str, place: str, *, is_typed: bool) -> Any:
+    rest = _VARIABLE.sub(" ", text)
+    if found := (_OTHER_VARIABLE if _SECRET_PLACE.search(place) else _WITH_DEFAULT).search(rest):
+        name = found[1] if found[1].isupper() else "NAME"  # anything else may be part of a secret
+        raise SetupError(f"{place}: this form of variable is not filled in. Write ${{{name}}}")
+    filled = _VARIABLE.sub(lambda match: _variable(match, place), text)
+    if is_typed or not _VARIABLE.fullmatch(text):
+        return filled
+    # No schema says what the value is, so it is what it would be if it were written here.
+    with suppress(yaml.YAMLError, ValueError):
+        if isinstance(value := yaml.safe_load(filled), bool):
+            return value
+    with suppress(msgspec.DecodeError, ValueError):
+        return msgspec.json.decode(filled)
+    return filled
 
 
 def _variable(match: re.Match[str], place: str) -> str:

@@ -1,10 +1,9 @@
 """All models by name. A change of configuration is made whole, or not at all."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,32 +14,29 @@ from gateway.fleet.memory import settle_memory
 from gateway.fleet.names import Names, Target
 from gateway.fleet.served import Groups, ServedModel, served_model
 from gateway.fleet.tasks import require_alike_targets
+from gateway.fleet.tokenizers import Once, Tokenizers, tokenizer_settings
 from gateway.model.adapter import read_adapters
-from gateway.model.files import read_text
 from gateway.model.generation_config import read_defaults
-from gateway.prompt.load import load_tokenizer
 from gateway.telemetry.logs import log
 from gateway.telemetry.metrics import Metrics
 from gateway.types.errors import OutageError, SetupError, invalid, no_replica
 from gateway.types.job import Job
 from gateway.types.pooling import Task
-from gateway.verify.files import verify_files
 from gateway.verify.report import Finding, failures
 
 _Loaded = tuple[ModelConfig, ServedModel, list[Finding]]
-_FORMAT_KEYS = ("tool_format", "reply_format", "reasoning")
-_TOKENIZER_KEYS = ("model", "task", "revision", "tokenizer", "split_pattern", "chat_template", *_FORMAT_KEYS)
+_Agree = Callable[[str | None], str | None]
 _VERDICT_SECONDS = 20  # a reload waits this long for new replicas to be verified, so that service is not interrupted
 
 
 class Fleet:
-    def __init__(self, metrics: Metrics, workers: int) -> None:
+    def __init__(self, metrics: Metrics, workers: int, once: Once | None = None) -> None:
         self.models: dict[str, ServedModel] = {}
         self.names = Names()
         self.metrics = metrics
         self._workers = workers
         self._retiring: set[asyncio.Task[None]] = set()
-        self._tokenizers_loaded = 0
+        self._tokenizers = Tokenizers(once)
 
     @property
     def is_ready(self) -> bool:
@@ -73,8 +69,8 @@ class Fleet:
             raise no_replica(f"The model `{target.name}` was removed while this request waited.", 1)
         return self.models[target.model]
 
-    async def start(self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig]) -> None:
-        loaded = await self._load_all(configs, aliases)
+    async def start(self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig], snapshot: int) -> None:
+        loaded = await self._load_all(configs, aliases, snapshot)
         for config, model, findings in loaded:
             model.switch_to(config, findings, {} if failures(findings) else model.start_groups(config))
             self.models[config.name] = model
@@ -83,36 +79,48 @@ class Fleet:
     async def first_verdicts(self) -> None:
         await asyncio.gather(*(group.first_verdicts() for m in self.models.values() for group in m.groups.values()))
 
-    async def reload(self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig]) -> None:
-        loaded_before = self._tokenizers_loaded
+    async def reload(
+        self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig], snapshot: int, agree: _Agree
+    ) -> None:
+        """`agree` takes this worker's objection, and gives that of all workers. To cancel it changes nothing."""
+        loads_before = self._tokenizers.loads
         try:
-            await self._reload(configs, aliases)
+            await self._reload(configs, aliases, snapshot, agree)
         finally:
-            if self._tokenizers_loaded > loaded_before:  # even if the reload was refused
+            self._tokenizers.keep_only(model.tokenizer for model in self.models.values())
+            if self._tokenizers.loads > loads_before:  # even if the reload was refused
                 _settle_memory_soon()
 
-    async def _reload(self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig]) -> None:
+    async def _reload(
+        self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig], snapshot: int, agree: _Agree
+    ) -> None:
         if _engines(configs) != _engines(model.config for model in self.models.values()):
             raise SetupError("it changes an in-process engine or its model, which takes a restart")
-        loaded = await self._load_all(configs, aliases)
+        loaded = await self._load_all(configs, aliases, snapshot)
         for config, model, findings in loaded:
             old = self.models.get(config.name)
             if (failed := failures(findings)) and not (old and failures(old.findings)):
                 raise SetupError(f"{config.name} fails the check `{failed[0].check}`: {failed[0].summary}")
             if old and old.groups and old is not model and any(backend.in_process for backend in config.backends):
-                raise SetupError(f"{config.name} has an in-process engine, so a new template takes a restart")
+                raise SetupError(
+                    f"{config.name} has an in-process engine, so a new template or tokenizer takes a restart"
+                )
 
-        planned = [{} if failures(findings) else model.start_groups(config) for config, model, findings in loaded]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_VERDICT_SECONDS):
-                remote = (group for groups in planned for group in groups.values() if not group.config.in_process)
-                await asyncio.gather(*(group.first_verdicts() for group in remote))
+        planned: list[Groups] = []
         names = Names(configs, aliases, _tasks(loaded))
-        if problem := self._outage(names, configs, planned):
-            for (_, model, _), groups in zip(loaded, planned, strict=True):
+        try:
+            planned.extend({} if failures(found) else model.start_groups(config) for config, model, found in loaded)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_VERDICT_SECONDS):
+                    remote = (group for groups in planned for group in groups.values() if not group.config.in_process)
+                    await asyncio.gather(*(group.first_verdicts() for group in remote))
+            if problem := agree(self._outage(names, configs, planned)):
+                raise OutageError(problem)
+        except BaseException:
+            for (_, model, _), groups in zip(loaded, planned, strict=False):
                 for group in set(groups.values()) - set(model.groups.values()):
                     self._in_background(group.close())
-            raise OutageError(problem)
+            raise
 
         for model_name, backend in _series(m.config for m in self.models.values()) - _series(configs):
             self.metrics.of(model_name, backend).is_shown = False
@@ -150,23 +158,22 @@ class Fleet:
                     return f"{who} would have no ready replica ({problems[target.name]}). SIGHUP tries again"
         return None
 
-    async def _load_all(self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig]) -> list[_Loaded]:
-        loaded = [await self._load(config, aliases) for config in configs]
+    async def _load_all(
+        self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig], snapshot: int
+    ) -> list[_Loaded]:
+        loaded = [await self._load(config, aliases, snapshot) for config in configs]
         require_alike_targets(aliases, _tasks(loaded), configs)
         return loaded
 
-    async def _load(self, config: ModelConfig, aliases: Sequence[AliasConfig]) -> _Loaded:
+    async def _load(self, config: ModelConfig, aliases: Sequence[AliasConfig], snapshot: int) -> _Loaded:
         try:
+            tokenizer, findings = await self._tokenizers.get(config, snapshot)
             model = self.models.get(config.name)
-            if model is None or not _has_tokenizer_for(model, config):
-                log.info("loading", model=config.name, source=config.model)
-                self._tokenizers_loaded += 1
-                tokenizer = await in_daemon_thread(partial(load_tokenizer, config))
+            if model is None or model.tokenizer is not tokenizer:
                 model = served_model(config, tokenizer, self.metrics, self._workers)
             if _reads_generation_config(config, aliases):
                 read_defaults(model.tokenizer.files)  # so that a bad value is found now, and not by a request
             await in_daemon_thread(partial(read_adapters, config, model.tokenizer.files))
-            findings = await in_daemon_thread(partial(verify_files, model.tokenizer, config))
         except SetupError as error:
             raise SetupError(f"model {config.name}: {error}") from None
         for finding in findings:
@@ -213,24 +220,13 @@ def _reads_generation_config(config: ModelConfig, aliases: Sequence[AliasConfig]
     return any(layer and layer.generation_config for layer in layers)
 
 
-def _tokenizer_settings(config: ModelConfig) -> list[object]:
-    return [getattr(config, key) for key in _TOKENIZER_KEYS]
-
-
-def _has_tokenizer_for(model: ServedModel, config: ModelConfig) -> bool:
-    if _tokenizer_settings(model.config) != _tokenizer_settings(config):
-        return False
-    path = config.chat_template
-    return path is None or path == "chatml" or read_text(Path(path)) == model.tokenizer.files.templates["default"]
-
-
 def _engines(configs: Iterable[ModelConfig]) -> dict[tuple[str, str], object]:
     return {
         (config.name, name): (
             replace(backend, drain=False),
             config.context_length,
             config.adapters,
-            _tokenizer_settings(config),
+            tokenizer_settings(config),
         )
         for config in configs
         for name, backend in config.named_backends()

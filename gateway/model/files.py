@@ -147,10 +147,27 @@ def templates_in(folder: Path) -> dict[str, str]:
     if (folder / "chat_template.jinja").is_file():
         return found | {"default": read_text(folder / "chat_template.jinja")}
     for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
-        if path.is_file() and (entry := read_json(path, _TemplateHolder).chat_template):
-            named = {"default": entry} if isinstance(entry, str) else {t.name: t.template for t in entry}
+        if path.is_file() and (named := _templates_in_json(path)):
             return named | found
     return found
+
+
+def templates_at(path: Path) -> dict[str, str]:
+    """A Jinja file, or a JSON file that holds templates. JSON itself would render as a prompt that never changes."""
+    text = read_text(path)
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        if path.suffix.lower() != ".json":
+            return {"default": text}
+    if not (templates := _templates_in_json(path)):
+        raise SetupError(f"{path}: this JSON has no `chat_template`. Name a Jinja file, or a JSON file that has one")
+    return templates
+
+
+def _templates_in_json(path: Path) -> dict[str, str]:
+    entry = read_json(path, _TemplateHolder).chat_template or []
+    return {"default": entry} if isinstance(entry, str) else {each.name: each.template for each in entry}
 
 
 def read_text(path: Path) -> str:

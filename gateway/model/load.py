@@ -1,17 +1,28 @@
 """Finds a model's files, and converts its tokenizer if that is not a tokenizer.json."""
 
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from gateway.config.schema import ModelConfig
 from gateway.model import hub
-from gateway.model.files import Json, ModelFiles, read_optional_json, read_text, templates_in
+from gateway.model.files import Json, ModelFiles, read_optional_json, templates_at, templates_in
 from gateway.model.gguf_metadata import read_metadata
-from gateway.model.kinds import GGUF, KINDS, Kind, find_file, gguf
+from gateway.model.kinds import GGUF, KINDS, Kind, find_file, gguf, ranks
 from gateway.model.pooler import read_pooler
 from gateway.model.split_patterns import parse_pattern
 from gateway.types.errors import SetupError
+
+_READ_FILES = (
+    *("config.json", "generation_config.json", "params.json", "modules.json", "[0-9]_*/config.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *(name for kind in KINDS for name in kind.names),
+    *(ranks.MODEL_CODE, "sentence_bert_config.json"),
+    *("config_sentence_transformers.json", "chat_template.j*", "additional_chat_templates/*.jinja"),
+)
 
 
 def read_model_files(model: ModelConfig) -> ModelFiles:
@@ -25,7 +36,7 @@ def read_model_files(model: ModelConfig) -> ModelFiles:
     if model.chat_template == "chatml":
         templates = {}
     elif model.chat_template:
-        templates = {"default": read_text(Path(model.chat_template))}
+        templates = templates_at(Path(model.chat_template))
     else:
         templates = _templates(folder) or _templates(model_folder)
     files = ModelFiles(
@@ -51,6 +62,26 @@ def read_model_files(model: ModelConfig) -> ModelFiles:
     if configured and not (split and split.pattern == configured):
         raise SetupError(f"split_pattern: {path} has its own way to split text. Remove the setting")
     return replace(files, pooler=read_pooler(model, model_folder, files))
+
+
+def version_of_files(model: ModelConfig) -> str:
+    """It changes with the local files that `read_model_files` reads. Those of a commit on the Hub never change."""
+    paths = [Path(model.chat_template)] if model.chat_template and model.chat_template != "chatml" else []
+    for source in map(Path, filter(None, (model.model, model.tokenizer))):
+        paths += [source, *sorted(path for pattern in _READ_FILES for path in source.glob(pattern))]
+    return version_of(paths)
+
+
+def version_of(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with suppress(OSError), path.open("rb") as file:
+            if path.suffix == ".gguf":  # it holds the weights too
+                version = f"{path.stat().st_size} {path.stat().st_mtime_ns}"
+            else:
+                version = hashlib.file_digest(file, "sha256").hexdigest()
+            digest.update(f"{path!r} {version}".encode())
+    return digest.hexdigest()
 
 
 def _locate(source: str, revision: str | None) -> tuple[Path, None] | tuple[None, Path]:

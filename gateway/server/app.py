@@ -1,13 +1,10 @@
 """The composition root: makes every part from a configuration."""
 
-import asyncio
-from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gateway.access.buckets import Buckets, FileBuckets, MemoryBuckets, RedisBuckets
 from gateway.access.caller import Resources
-from gateway.access.keys import Keyring
 from gateway.access.store import LocalStore, RedisStore, Store
 from gateway.api.http.frontend import Frontend
 from gateway.api.openai.response_storage import ResponseStorage
@@ -16,10 +13,12 @@ from gateway.backends import require_installed
 from gateway.config.schema import Config
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.names import Names
-from gateway.server.credentials import Readers, check_ca_files
+from gateway.server.board import Board
+from gateway.server.grants import Grants
 from gateway.server.tls import Certificate
+from gateway.telemetry.logs import log, log_writer
 from gateway.telemetry.metrics import NONE, Metrics
-from gateway.types.errors import OutageError, require_extra
+from gateway.types.errors import require_extra
 
 if TYPE_CHECKING:
     from gateway.telemetry.tracing import Tracing
@@ -28,13 +27,15 @@ if TYPE_CHECKING:
 class App:
     """`shared_folder` is where the workers of one server keep their limits and stored responses."""
 
-    def __init__(self, config: Config, shared_folder: Path | None = None) -> None:
+    def __init__(self, config: Config, grants: Grants, shared_folder: Path | None = None) -> None:
         for model in config.models:
             for backend in model.backends:
                 require_installed(backend.type)
         self.config = config
         self.metrics = Metrics()
-        self.fleet = Fleet(self.metrics, config.server.workers)
+        log_writer().on_drop = self.metrics.dropped_lines.inc
+        self.board = board = Board(shared_folder) if shared_folder else None
+        self.fleet = Fleet(self.metrics, config.server.workers, board.once if board else None)
         self._tracing = _tracing(config.server.otlp_endpoint)
         buckets: Buckets = FileBuckets(shared_folder) if shared_folder else MemoryBuckets()
         self._store: Store = LocalStore(config.responses, shared_folder)
@@ -42,51 +43,31 @@ class App:
             self._store = RedisStore(config.responses, config.redis_url, self.metrics.redis_failures)
             buckets = RedisBuckets(config.redis_url, buckets, self.metrics.redis_failures)
         self._shared = Resources(self.metrics, buckets)
-        self._keyring = Keyring.read(config.keys)
+        self.certificate = Certificate(config.server.tls, shared_folder) if config.server.tls else None
+        self.frontend = Frontend(config.server, grants.keyring, self._shared, self._tracing)
+        self._storage = ResponseStorage(self._store, config, self._shared.executor)
+        self.api = create_api(self.fleet, self.frontend, self._storage)
+        self._newest = grants
+        self.use(config, grants)
+
+    def use(self, config: Config, grants: Grants) -> None:
+        """Of a snapshot that is verified."""
+        self._verified, self._entries = grants, config.keys
         self._count_keys_from_zero(config)
-        self.certificate = Certificate(config.server.tls) if config.server.tls else None
-        self._pending: list[Keyring] = []
-        self._reloading = asyncio.Lock()
-        self.frontend = Frontend(config.server, self._keyring, self._shared, self._tracing)
-        storage = ResponseStorage(self._store, config, self._shared.executor)
-        self.api = create_api(self.fleet, self.frontend, storage)
+        self.restrict_to(self._newest)
+        if not (grants.keyring.is_open or grants.keyring.keys):
+            log.warning("no_keys", problem="`keys` holds no key, so nobody is admitted")
 
-    async def reconfigure(self, config: Config) -> None:
-        """A key that the configuration removes or rotates changes at once. All else waits for the new replicas."""
-        keyring = Keyring.read(config.keys)
-        check_ca_files(config)
-        self._pending.append(keyring)
-        self._publish_keys()
-        try:
-            async with self._reloading:
-                await self.fleet.reload(config.models, config.aliases)
-            self._keyring = keyring
-            self._count_keys_from_zero(config)
-        except OutageError:  # a replica's fault must not bring a key back
-            self._keyring = self._keyring.ahead_of(keyring)
-            raise
-        finally:
-            self._pending.remove(keyring)
-            self._publish_keys()
-
-    def credential_readers(self) -> Readers:
-        paths = set().union(*(keyring.files for keyring in (self._keyring, *self._pending)))
-        readers: Readers = {(path,): partial(self._reread_keys, path) for path in paths}
-        if self.certificate:
-            readers[self.certificate.files] = self.certificate.reread
-        return readers
-
-    def _reread_keys(self, path: str) -> None:
-        for keyring in (self._keyring, *self._pending):
-            keyring.reread(path)
-        self._publish_keys()
-
-    def _publish_keys(self) -> None:
-        self.frontend.keyring = reduce(Keyring.ahead_of, self._pending, self._keyring)
+    def restrict_to(self, newest: Grants) -> None:
+        """A right holds only while both the verified snapshot and the newest one give it."""
+        self._newest, verified = newest, self._verified
+        self.frontend.keyring = verified.keyring.within(newest.keyring, self._entries)
+        self._storage.is_on = verified.stores_responses and newest.stores_responses
+        self.keeps_turns = verified.keeps_turns and newest.keeps_turns
 
     def _count_keys_from_zero(self, config: Config) -> None:
         names = Names(config.models, config.aliases)
-        for key in config.keys or [None]:
+        for key in tuple(each for each in config.keys if not each.metrics) or [None]:
             self.metrics.count_key_from_zero(key.name if key else NONE, names.reachable(key))
 
     async def close(self) -> None:

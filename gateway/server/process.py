@@ -14,16 +14,20 @@ from pathlib import Path
 import uvicorn
 import uvloop
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.api.http.connection import connection_class
 from gateway.config.schema import Config, ServerConfig
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.memory import settle_memory
 from gateway.server.app import App
+from gateway.server.board import Board
 from gateway.server.config_file import ConfigFile
-from gateway.server.credentials import follow_credentials
-from gateway.server.reloading import follow
-from gateway.telemetry.logs import configure_logging, log
+from gateway.server.credentials import follow_certificate
+from gateway.server.reloading import Reloader, show_restart_needed
+from gateway.server.snapshot import WITHOUT_FILE, Watcher
+from gateway.telemetry.lines import LineWriter
+from gateway.telemetry.logs import configure_logging, log, log_writer
 from gateway.types.errors import NothingVerifiedError, SetupError
 from gateway.verify.report import failures
 
@@ -75,24 +79,42 @@ def listen(config: ServerConfig) -> socket.socket:
     return listener
 
 
-def serve(config: Config, file: ConfigFile | None, listener: socket.socket, worker: Worker | None = None) -> None:
+def serve(
+    config: Config,
+    file: ConfigFile | None,
+    watcher: Watcher | None,
+    listener: socket.socket,
+    worker: Worker | None = None,
+) -> None:
     configure_logging()
     try:
-        uvloop.run(_serve(config, file, listener, worker))
+        uvloop.run(_serve(config, file, watcher, listener, worker))
     finally:
         # An engine that was still starting has no handle by which to shut it down.
         for child in multiprocessing.active_children():
             child.terminate()
             child.join(5)
             child.kill()
+        log_writer().flush()  # before an error is printed
 
 
-async def _serve(config: Config, file: ConfigFile | None, listener: socket.socket, worker: Worker | None) -> None:
-    app = App(config, worker.shared_folder if worker else None)
+async def _serve(
+    config: Config, file: ConfigFile | None, watcher: Watcher | None, listener: socket.socket, worker: Worker | None
+) -> None:
+    source = Board(worker.shared_folder) if worker and file else watcher
+    applied = source.applied() if isinstance(source, Board) else source.newest if source else WITHOUT_FILE
+    app = App(config, applied.grants, worker.shared_folder if worker else None)
+    if file and applied.number:  # this worker replaces one that died after a reload
+        file = replace(file, content=applied.content)
+        config = file.load_for(config.server)
+        app.use(config, applied.grants)
+        show_restart_needed(app, file.load())
+    reloader = Reloader(file, app, source, applied) if file and source else None
+    tls = app.certificate.context if app.certificate else None
     stop, hurry, reload = _signals(is_worker=worker is not None)
     options = uvicorn.Config(
         app.api,
-        http=connection_class(config.server.client_timeout_seconds, _raise_open_files_limit()),
+        http=connection_class(config.server.client_timeout_seconds, _raise_open_files_limit(), tls),
         interface="asgi3",
         ws="none",
         lifespan="off",
@@ -105,8 +127,6 @@ async def _serve(config: Config, file: ConfigFile | None, listener: socket.socke
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=2,
     )
-    options.load()
-    options.ssl = app.certificate.context if app.certificate else None
     http, is_loaded, url = _Uvicorn(options), asyncio.Event(), _url_of(listener, config.server)
 
     async def accept() -> None:
@@ -115,13 +135,17 @@ async def _serve(config: Config, file: ConfigFile | None, listener: socket.socke
         await http.serve([listener])
 
     async def operate() -> None:
-        await app.fleet.start(config.models, config.aliases)
+        has_started = is_loaded if worker else asyncio.Event()  # a worker judges a reload for all, by its replicas
         async with asyncio.TaskGroup() as tasks:
+            if reloader:
+                tasks.create_task(reloader.follow(reload, has_started))
+            if app.certificate:
+                tasks.create_task(follow_certificate(app.certificate, app.metrics))
             tasks.create_task(app.frontend.drop_stalled_clients())
-            tasks.create_task(_announce(app, url, is_loaded, not (worker and worker.number)))
-            tasks.create_task(follow_credentials(app.credential_readers, app.metrics))
-            if file:
-                tasks.create_task(follow(file, app, reload))
+            await app.fleet.start(config.models, config.aliases, applied.number)
+            if not worker:
+                has_started.set()
+            await _announce(app, url, is_loaded, not (worker and worker.number))
 
     accepting, operating, stopping = map(asyncio.create_task, (accept(), operate(), stop.wait()))
     try:
@@ -177,9 +201,8 @@ async def _announce(app: App, url: str, is_loaded: asyncio.Event, with_example: 
     settle_memory()
     if with_example:
         name = next(name for name, model in fleet.models.items() if model.scheduler.ready)
-        print(
-            _READY.format(url=url, model=json.dumps(name), key="YOUR_KEY" if app.config.keys else "unused"), flush=True
-        )
+        example = _READY.format(url=url, model=json.dumps(name), key="YOUR_KEY" if app.config.keys else "unused")
+        LineWriter(1).write(example.encode())
     log.info("ready", url=url)
 
 
@@ -203,7 +226,7 @@ def _exit_if_nothing_can_recover(fleet: Fleet) -> None:
     message = "\n  ".join(["No model can be served.", *problems])
     if any(replica.state == "down" for replica in replicas):
         raise SetupError(message)
-    raise NothingVerifiedError(f"{message}\n`gateway verify` shows each cause and its fix.")
+    raise NothingVerifiedError(f"{message}\n  `gateway verify` shows each cause and its fix.")
 
 
 def _url_of(listener: socket.socket, config: ServerConfig) -> str:

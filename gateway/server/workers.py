@@ -11,37 +11,44 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from msgspec.structs import replace
 from prometheus_client.multiprocess import mark_process_dead
 
 from gateway.config.schema import Config
+from gateway.server.board import Board
 from gateway.server.config_file import ConfigFile
 from gateway.server.process import HURRY, Worker, serve
+from gateway.server.snapshot import LOOK_SECONDS, Watcher
 from gateway.telemetry.logs import log
+from gateway.telemetry.visible import error_text
 from gateway.types.errors import SetupError
 
 _RESTART_SECONDS = 1
 
 
-def run_workers(config: Config, file: ConfigFile | None, listener: socket.socket) -> int:
+def run_workers(config: Config, file: ConfigFile | None, watcher: Watcher | None, listener: socket.socket) -> int:
     """Replaces a worker that dies. One of the first that cannot start ends them all, with its exit status."""
     running: dict[int, BaseProcess] = {}
     replaced: set[int] = set()
+    due: dict[int, float] = {}  # when each dead worker is replaced
+    is_asked = False
     status: int | None = None
 
     def forward(number: int, _frame: object = None) -> None:
-        nonlocal status
-        if number != signal.SIGHUP:
-            number, status = signal.SIGTERM if status is None else HURRY, status or 0
+        nonlocal status, is_asked
+        if number == signal.SIGHUP:
+            is_asked = True
+            return
+        number, status = signal.SIGTERM if status is None else HURRY, status or 0
         for process in running.values():
             if process.pid and process.exitcode is None:
                 os.kill(process.pid, number)
 
     with tempfile.TemporaryDirectory(prefix="gateway-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        if file:
-            file = replace(file, copy=Path(folder) / "applied.yaml")
-            file.keep_copy()
+        board = Board(Path(folder))
+        if watcher:
+            board.post_newest(watcher.newest)
+            board.post_applied(watcher.newest)
 
         def start(number: int) -> None:
             arguments = (config, file, listener, Worker(number, Path(folder)))
@@ -55,8 +62,12 @@ def run_workers(config: Config, file: ConfigFile | None, listener: socket.socket
 
         for number in range(config.server.workers):
             start(number)
-        while running:
-            wait([process.sentinel for process in running.values()])
+        while running or (due and status is None):
+            wait([process.sentinel for process in running.values()], LOOK_SECONDS)
+            if was_asked := is_asked:
+                is_asked = False
+            if watcher and watcher.look(is_asked=was_asked):
+                board.post_newest(watcher.newest)
             for number, code in [(n, p.exitcode) for n, p in running.items() if p.exitcode is not None]:
                 mark_process_dead(running.pop(number).pid)  # type: ignore[no-untyped-call]
                 if status is None and code > 0 and number not in replaced:
@@ -65,19 +76,16 @@ def run_workers(config: Config, file: ConfigFile | None, listener: socket.socket
                 elif status is None:
                     log.error("worker_died", worker=number, exit_code=code)
                     replaced.add(number)
-                    time.sleep(_RESTART_SECONDS)
-                    if status is None:
-                        start(number)
+                    due[number] = time.monotonic() + _RESTART_SECONDS
+            for number in [n for n, when in due.items() if when < time.monotonic() and status is None]:
+                del due[number]
+                start(number)
     return status or 0
 
 
 def _work(config: Config, file: ConfigFile | None, listener: socket.socket, worker: Worker) -> None:
     try:
-        # Neither the first configuration, whose keys may be revoked, nor the file, which may have been refused.
-        if file and file.copy:
-            file = replace(file, content=file.copy.read_bytes())
-            config = replace(file.load_for(config.server), responses=config.responses, redis_url=config.redis_url)
-        serve(config, file, listener, worker)
+        serve(config, file, None, listener, worker)
     except SetupError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(error_text(error), file=sys.stderr)
         sys.exit(error.exit_status)

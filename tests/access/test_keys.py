@@ -13,6 +13,7 @@ from tests.support.sockets import connect, open_request
 
 KEYS = [
     {"name": "ops", "key": "sk-ops", "admin": True},
+    {"name": "scraper", "key": "sk-scraper", "metrics": True},
     {"name": "narrow", "key": "sk-narrow", "models": ["other"]},
     {"name": "requests", "key": "sk-requests", "requests_per_minute": 3},
     {"name": "tokens", "key": "sk-tokens", "tokens_per_minute": 100},
@@ -72,6 +73,16 @@ def test_a_key_sees_only_its_models_and_only_an_admin_the_status(pair):
     assert "sk-" not in gateway.http.get("/admin/status").text
 
 
+def test_the_keys_series_need_an_admin_or_a_key_that_can_do_nothing_else(pair):
+    gateway, _ = pair
+    for key, sees_them in (("sk-ops", True), ("sk-scraper", True), ("sk-narrow", False), ("wrong", False), ("", False)):
+        page = httpx.get(f"{gateway.url}/metrics", headers={"x-api-key": key}).text
+        assert ('key="narrow"' in page) == sees_them and "gateway_requests_total" in page
+    assert error_of(chat(gateway, "sk-scraper"), 403)["code"] == "metrics_key"
+    for path in ("/v1/models", "/admin/status", "/v1/responses/resp_1"):
+        assert httpx.get(gateway.url + path, headers={"x-api-key": "sk-scraper"}).status_code == 403
+
+
 def test_a_backend_gets_its_own_key_and_never_the_clients(pair):
     gateway, engine = pair
     gateway.chat()
@@ -126,7 +137,7 @@ def test_a_prompt_stays_charged_when_its_client_leaves_before_the_first_token(pa
 def test_two_gateways_on_one_redis_hold_one_limit_and_outlive_it(start_engine, start_gateway, tmp_path):
     port, engine = free_port(), start_engine()
     command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", tmp_path]
-    config = one_model(engine.backend()) | {"keys": KEYS[2:], "redis_url": f"redis://127.0.0.1:{port}"}
+    config = one_model(engine.backend()) | {"keys": KEYS[3:], "redis_url": f"redis://127.0.0.1:{port}"}
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as redis:
         try:
             gateways = [start_gateway(config) for _ in range(2)]

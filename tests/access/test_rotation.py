@@ -8,7 +8,7 @@ import pytest
 
 from gateway.access.keys import Keyring
 from gateway.config.schema import KeyConfig
-from gateway.types.errors import ApiError, SetupError
+from gateway.types.errors import ApiError
 from tests.support.process import Gateway, one_model, stream_events, user, wait_until
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.sockets import open_request
@@ -21,11 +21,11 @@ def sha256(key):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rotation")
-    (folder / "team.key").write_bytes(b"\xef\xbb\xbf# team\r\nsk-file \r\n")
+    (folder / "team.key").write_bytes(b"\xef\xbb\xbf# team\r\nsk-file  # the build server\r\n")
     keys = [
         {"name": "filed", "key_file": "team.key"},
         {"name": "hashed", "key_sha256": [sha256("sk-old").upper(), sha256("sk-new")]},
-        {"name": "plain", "key": "none"},
+        {"name": "plain", "key": "none", "admin": True},
     ]
     with ScriptedEngine() as engine:
         config = one_model(engine.backend()) | {"keys": keys, "aliases": [{"name": "other", "to": "chat"}]}
@@ -91,12 +91,14 @@ def test_a_key_file_is_followed_even_while_the_configuration_stands_refused(serv
     gateway.write_config(config)
     wait_until(lambda: gateway.metric("gateway_config_current") == 1)
 
-    file.write_text("")
-    assert "at least one key" in gateway.wait_for_event("reload_refused", count=refused + 2)["problem"]
-    assert working(gateway, *keys) == list(keys) and gateway.metric("gateway_config_current") == 0
+    file.write_text("# sk-file\n# sk-next\n")
+    wait_until(lambda: not working(gateway, *keys))
+    file.write_text("sk-file\nsk-next sk-last\n")
+    wait_until(lambda: "team.key, line 2" in gateway.events("reload_refused")[-1]["problem"])
+    assert working(gateway, *keys) == ["sk-file"] and gateway.metric("gateway_config_current") == 0
     file.write_text("sk-next")
     wait_until(lambda: working(gateway, *keys) == ["sk-next"])
-    assert gateway.metric("gateway_config_current") == 1
+    wait_until(lambda: gateway.metric("gateway_config_current") == 1)
     assert "sk-" not in gateway.log_path.read_text() + gateway.http.get("/metrics").text
 
 
@@ -113,7 +115,14 @@ def test_a_rotated_key_does_not_wait_for_new_replicas(served):
 
 
 def test_two_entries_cannot_share_a_key_and_an_empty_key_never_passes():
-    with pytest.raises(SetupError, match="the same `key`: a and b"):
-        Keyring.read([KeyConfig(name="a", key="sk"), KeyConfig(name="b", key_sha256=sha256("sk"))])
+    _, problems = Keyring.of([KeyConfig(name="a", key="sk"), KeyConfig(name="b", key_sha256=sha256("sk"))], {})
+    assert problems == ["keys: two entries have the same `key`: a and b"]
+    keyring, _ = Keyring.of([KeyConfig(name="a", key_sha256=sha256(""))], {})
     with pytest.raises(ApiError, match="no API key"):
-        Keyring.read([KeyConfig(name="a", key_sha256=sha256(""))]).authenticate({b"authorization": b"Bearer  "})
+        keyring.authenticate({b"authorization": b"Bearer  "})
+
+
+@pytest.mark.parametrize("line", ['"sk-a"', "sk-a // ours", "team: sk-a", "${TEAM_KEY}", "$TEAM_KEY", "sk-é"])
+def test_a_line_that_would_not_be_the_key_that_was_meant_is_refused(line):
+    keyring, (problem,) = Keyring.of([KeyConfig(name="a", key_file="a.keys")], {"a.keys": f"#\n{line}".encode()})
+    assert problem.startswith("a.keys, line 2") and "sk-" not in problem and not keyring.keys

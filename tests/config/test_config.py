@@ -40,6 +40,17 @@ def test_variables_are_filled_in_and_paths_count_from_the_file(load, tmp_path):
     assert [name for name, _ in model.named_backends()] == ["tgi", "tgi-2"]
 
 
+def test_a_list_of_models_that_is_there_and_empty_allows_none(load):
+    assert not load(FILE.replace("models: [chat]", "models: ")).keys[0].allows("chat")
+
+
+@pytest.mark.parametrize(("text", "value"), [("false", False), ("False", False), ("8", 8), ("low", "low"), ("", "")])
+def test_a_variable_has_its_type_where_no_schema_gives_one(load, monkeypatch, text, value):
+    monkeypatch.setenv("X", text)
+    config = load(FILE.replace("revision:", 'defaults: {chat_template_kwargs: {a: "${X}", b: ["${X}", "is ${X}"]}}'))
+    assert repr(config.models[0].defaults.chat_template_kwargs) == repr({"a": value, "b": [value, f"is {text}"]})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(load, encoding):
     assert load(FILE.replace("\n", "\r\n"), encoding) == load(FILE)
@@ -79,6 +90,16 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ("org/model", "org/model\u00a0# ours", "line 6: YAML reads a no-break space"),
         ('key: "${TEAM_KEY}"', "key: \u201csk-secret\u201d", "line 3: YAML reads a left double quotation mark"),
         ("{port: 9000}", "\n  port:9000", "with a space after the colon"),
+        *(
+            ("${TEAM_KEY}", text, "keys[0].key: this form of variable is not filled in. Write ${MASTER}")
+            for text in ("${MASTER:-}", "${MASTER-KEY}", "$MASTER", "os.environ/MASTER", "%MASTER%", "$(MASTER)")
+        ),
+        ('"${TEAM_KEY}"', '[a, "sk-$MASTER"]', "keys[0].key[1]: this form"),
+        ('"http://tgi"', '"http://tgi", api_key: "{{ MASTER }}"', "api_key: this form"),
+        ("org/model", "${MODEL:-org/model}", "Write ${MODEL}"),
+        ("models: [chat]", "metrics: true, admin: true", "only reads /metrics"),
+        ('"http://tgi"', '"http://tgi/v1/"', "backends[0]: `url` must be the server's root, without /v1"),
+        ('tgi, url: "http://tgi"', "vllm, engine_args: {max-model-len: 1024}", "Write `max_model_len`"),
         (FILE, "", "expected a mapping"),
         (FILE, "models: &a [*a]", "refers to itself"),
     ],

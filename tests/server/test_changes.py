@@ -81,15 +81,15 @@ def test_a_removed_key_stops_working_whatever_the_replicas_do(start_engine, star
 
     gateway.write_config(one_model(engine.backend(), model=str(tmp_path / "gone")) | {"keys": [c]})
     gateway.wait_for_event("reload_refused")
-    assert working() == ["a", "b"]
+    assert working() == []
 
     stuck = one_model(engine.backend(url=f"http://127.0.0.1:{silent.getsockname()[1]}"))
     for keys, expected in (([b], ["b"]), ([c], [])):
         gateway.write_config(stuck | {"keys": keys})
         wait_until(lambda expected=expected: working() == expected)
-    assert len(gateway.events("reload_refused")) == 1  # both edits still wait for the replica
+    assert len(gateway.events("reload_refused")) == 1  # the edits wait for the replica
     silent.close()
-    gateway.wait_for_event("reload_refused", count=3)
+    gateway.wait_for_event("reload_refused", count=2)
     assert working() == []
     gateway.write_config(one_model(engine.backend()) | {"keys": [c]})
     gateway.wait_for_event("reloaded")
@@ -165,6 +165,7 @@ def test_a_stream_that_outlasts_the_drain_ends_in_an_error_event(start_engine, s
 def test_workers_share_metrics_and_limits_and_one_that_dies_is_replaced(start_engine, start_gateway):
     config = one_model(start_engine().backend(max_concurrency=6)) | {"server": {"workers": 3}}
     config["keys"] = [{"name": "a", "key": "sk-a", "requests_per_minute": 3}, {"name": "b", "key": "sk-b"}]
+    config["keys"].append({"name": "scraper", "key": "none", "metrics": True})
     gateway = start_gateway(config)
     gateway.wait_for_event("ready", 120, count=3)
     workers = workers_of(gateway)
@@ -216,7 +217,7 @@ def test_a_reload_keeps_count_of_what_runs_and_never_swaps_in_a_dead_backend(sta
     engine.frozen = False
     assert [text_of(stream) for stream in streams] == [TEXT] * 3
 
-    gateway.write_config(one_model(engine.backend(url=f"{engine.url}/v1")))
+    gateway.write_config(one_model(engine.backend(url=f"{engine.url}/wrong")))
     assert "without /v1" in gateway.wait_for_event("reload_refused")["problem"]
     assert gateway.post().status_code == 200
     assert gateway.metric("gateway_config_current") == 0

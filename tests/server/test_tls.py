@@ -1,6 +1,8 @@
 """TLS on the listener and to a backend, with real certificates."""
 
+import socket
 import ssl
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -10,7 +12,7 @@ from gateway.server.credentials import check_credentials
 from gateway.types.errors import SetupError
 from tests.support.certificates import serving, trusting, write_certificate
 from tests.support.counting import TEXT, counting
-from tests.support.process import one_model, user, wait_until
+from tests.support.process import limited, one_model, user, wait_until
 
 
 @pytest.mark.full
@@ -18,7 +20,9 @@ def test_the_listener_takes_a_renewed_certificate_under_a_running_stream(start_e
     engine = counting(start_engine(), delay=0.02)
     (certificate, key), renewed = write_certificate(tmp_path, "tls"), write_certificate(tmp_path, "renewed")
     config = one_model(engine.backend()) | {"server": {"tls": {"cert_file": "../tls.crt", "key_file": "../tls.key"}}}
-    gateway = start_gateway(config, verify=trusting(certificate))
+    trust = trusting(certificate)
+    trust.load_verify_locations(renewed[0])
+    gateway = start_gateway(config, verify=trust)
     assert gateway.url.startswith("https://")
     with pytest.raises(httpx.TransportError):
         httpx.get(gateway.url.replace("https", "http") + "/healthz")
@@ -60,13 +64,36 @@ def test_a_backend_is_trusted_by_its_own_ca_file_and_only_under_its_name(start_e
     wait_until(lambda: gateway.replicas()[2]["state"] == "ready")
 
 
+@pytest.mark.full
+def test_a_handshake_counts_as_a_connection_and_has_the_clients_timeout(start_engine, start_gateway, cleanup, tmp_path):
+    certificate, key = write_certificate(tmp_path, "tls")
+    server = {"tls": {"cert_file": str(certificate), "key_file": str(key)}, "client_timeout_seconds": 3}
+    config = one_model(start_engine().backend()) | {"server": server}
+    gateway = start_gateway(config, verify=trusting(certificate), command=limited(NOFILE=(256, 256)))
+    address = ("127.0.0.1", httpx.URL(gateway.url).port)
+    silent = [cleanup.enter_context(socket.create_connection(address)) for _ in range(300)]
+
+    def still_open():
+        count = 0
+        for connection in silent:
+            try:
+                with suppress(ConnectionError):
+                    connection.recv(1, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                count += 1
+        return count
+
+    assert wait_until(lambda: (count := still_open()) <= 96 and count, 10) > 0
+    assert gateway.post().status_code == 200
+    wait_until(lambda: not still_open(), 15)
+
+
 @pytest.mark.parametrize(
     ("section", "message"),
     [
         ({"server": {"tls": {"cert_file": "a.crt", "key_file": "gone"}}}, "server.tls: .*No such file"),
         ({"server": {"tls": {"cert_file": "a.key", "key_file": "a.crt"}}}, "server.tls: .*in PEM"),
         (one_model({"type": "tgi", "url": "https://a", "ca_file": "a.key"}), "ca_file .*a.key: it has no certificate"),
-        ({"keys": [{"name": "a", "key_file": "gone"}]}, "gone: No such file"),
     ],
 )
 def test_a_file_that_cannot_be_used_is_named(tmp_path, section, message):

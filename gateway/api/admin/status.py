@@ -1,9 +1,12 @@
 """The routes that describe the gateway: its health, its metrics and its replicas."""
 
-from litestar import Response, get
+from collections.abc import Iterator
+from typing import Any
+
+from litestar import Request, Response, get
 from litestar.handlers import HTTPRouteHandler
 from msgspec.structs import asdict
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
 from gateway.access.caller import Caller
 from gateway.api.http.exchange import Exchange
@@ -18,6 +21,16 @@ from gateway.types.errors import ApiError
 from gateway.verify.replies import reply_samples
 
 
+class _WithoutKeys:
+    """The series that anyone may read."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Iterator[Metric]:
+        return (family for family in self._metrics.collect() if not family.name.startswith("gateway_key_"))
+
+
 def health_routes(fleet: Fleet, frontend: Frontend, metrics: Metrics) -> list[HTTPRouteHandler]:
     @get("/healthz", summary="200 while the process runs")
     async def healthz() -> Json:
@@ -29,8 +42,10 @@ def health_routes(fleet: Fleet, frontend: Frontend, metrics: Metrics) -> list[HT
         return Response({"status": status}, status_code=200 if status == "ready" else 503)
 
     @get("/metrics", summary="Prometheus metrics", sync_to_thread=True)
-    def metrics_page() -> Response[bytes]:
-        return Response(metrics.render(), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+    def metrics_page(request: Request[Any, Any, Any]) -> Response[bytes]:
+        shows_keys = frontend.keyring.may_read_usage(dict(request.scope["headers"]))
+        page = metrics.render() if shows_keys else generate_latest(_WithoutKeys(metrics))
+        return Response(page, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
     return [healthz, readyz, metrics_page]
 

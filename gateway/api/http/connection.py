@@ -1,12 +1,14 @@
 """A client's connection: uvicorn's HTTP protocol, with limits on what anyone can take before a key is checked."""
 
 import asyncio
+import ssl
 from collections.abc import Callable
 from itertools import islice
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from uvloop.loop import SSLProtocol  # type: ignore[attr-defined]
 
 from gateway.api.http.wire import error_body, to_json
 from gateway.types.errors import ApiError
@@ -20,20 +22,57 @@ class _PipelineFullError(Exception):
     """Raised in a callback, which is the only way to stop the parser."""
 
 
-def connection_class(client_timeout_seconds: float, open_files: int) -> type[asyncio.Protocol]:
+def connection_class(
+    client_timeout_seconds: float, open_files: int, tls: ssl.SSLContext | None
+) -> type[asyncio.Protocol]:
     class Configured(_Connection):
         head_seconds = client_timeout_seconds
         max_connections = max(1, (open_files - _OWN_FILES) // 2)  # each may need a second file, for its backend
-        idle: ClassVar[dict[_Connection, None]] = {}
+        idle: ClassVar[dict[_Connection | _Tls, None]] = {}
+        handshakes: ClassVar[set[_Tls]] = set()
 
-    return Configured
+    class ConfiguredTls(_Tls):
+        def __init__(self, **arguments: Any) -> None:
+            super().__init__(Configured(**arguments), tls)
+
+    return ConfiguredTls if tls else Configured
+
+
+class _Tls(SSLProtocol):  # type: ignore[misc]
+    """The event loop's own TLS would tell of a connection only after its handshake, which may never end."""
+
+    def __init__(self, http: "_Connection", context: ssl.SSLContext | None) -> None:
+        timeouts = {"ssl_handshake_timeout": http.head_seconds, "ssl_shutdown_timeout": http.head_seconds}
+        super().__init__(http.loop, http, context, None, server_side=True, **timeouts)
+        self._http, http.tls = http, self
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._socket = transport
+        super().connection_made(transport)
+        self._http.handshakes.add(self)
+        self._http.admit(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.end_handshake()
+        super().connection_lost(exc)
+
+    def end_handshake(self) -> None:
+        self._http.handshakes.discard(self)
+        self._http.idle.pop(self, None)
+        self._http.tls = None
+
+    def shed(self) -> None:
+        self.end_handshake()
+        self._socket.abort()
 
 
 class _Connection(HttpToolsProtocol):
     head_seconds: ClassVar[float]
     max_connections: ClassVar[int]
-    idle: ClassVar[dict["_Connection", None]]  # those with no request in progress, longest idle first
+    idle: ClassVar[dict["_Connection | _Tls", None]]  # those with no request in progress, longest idle first
+    handshakes: ClassVar[set[_Tls]]
 
+    tls: _Tls | None = None  # until its handshake ends
     _head_bytes = 0  # since the last head or piece of a body, so a chunked body's trailers count too
     _head_is_timed = False
     _takes_requests = True
@@ -42,11 +81,16 @@ class _Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.idle[self] = None
+        if self.tls:
+            self.tls.end_handshake()
         self._time_head()
-        if len(self.connections) > self.max_connections:
+        self.admit(self)
+
+    def admit(self, newcomer: "_Connection | _Tls") -> None:
+        self.idle[newcomer] = None
+        if len(self.connections) + len(self.handshakes) > self.max_connections:
             # The middle one, so that a flood displaces neither those that were here before it nor a newcomer.
-            next(islice(self.idle, len(self.idle) // 2, None))._shed()
+            next(islice(self.idle, len(self.idle) // 2, None)).shed()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.idle.pop(self, None)
@@ -139,12 +183,12 @@ class _Connection(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn has it
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(headers))
 
-    def _shed(self) -> None:
+    def shed(self) -> None:
         del self.idle[self]
         if self.cycle is None:
             self._refuse(ApiError(503, "too_many_connections", "The gateway has too many connections."))
-        else:
-            self.transport.abort()  # closing would wait for a client that does not read
+        if self.cycle or self.scheme == "https":
+            self.transport.abort()  # closing would wait for a client that does not read, or does not end its TLS
 
     def _refuse(self, error: ApiError) -> None:
         self._takes_requests = False
