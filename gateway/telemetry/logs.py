@@ -1,8 +1,10 @@
 """One line an event on standard error: JSON, or plain text on a terminal."""
 
 import json
+import logging
 import sys
 import traceback
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -20,8 +22,19 @@ def log_writer() -> LineWriter:
     return LineWriter(2)
 
 
+class _LibraryHandler(logging.Handler):
+    """In place of Python's own, which would wait for the reader. An exception's message may quote a prompt."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        kind, _, trace = record.exc_info or (None, None, None)
+        fault = {"kind": kind.__name__, "stack": "".join(traceback.format_tb(trace))} if kind else {}
+        with suppress(TypeError, ValueError):  # the arguments do not fit the message
+            log.warning("library_warning", logger=record.name, problem=record.getMessage(), **fault)
+
+
 def configure_logging() -> None:
-    processors: list[Any] = [structlog.processors.add_log_level, structlog.processors.format_exc_info]
+    logging.lastResort = _LibraryHandler(logging.WARNING)
+    processors: list[Any] = [structlog.processors.add_log_level]
     if sys.stderr and sys.stderr.isatty():
         # With `repr`, so that no value reaches the terminal as an escape sequence.
         render = structlog.dev.ConsoleRenderer(sort_keys=False, pad_event_to=0, repr_native_str=True)
@@ -33,9 +46,12 @@ def configure_logging() -> None:
 
 def _as_json(_logger: Any, _method: str, event: dict[str, Any]) -> bytes:
     try:
-        return msgspec.json.encode(event, enc_hook=str)
+        line = msgspec.json.encode(event, enc_hook=str)
     except (ValueError, TypeError):  # half of a surrogate pair, or a key that JSON does not have
         return json.dumps(event, default=str, skipkeys=True, separators=(",", ":")).encode()
+    if line.isascii() or line.decode().isprintable():
+        return line
+    return json.dumps(json.loads(line), separators=(",", ":")).encode()  # a log is shown on a terminal sooner or later
 
 
 def _as_bytes(_logger: Any, _method: str, line: str) -> bytes:
