@@ -74,8 +74,8 @@ class HttpClient:
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
         self._ca_file, self._keeps_connections = ca_file, keeps_connections
-        self._ca_version = _version_of(ca_file) if ca_file else None
-        self._pool = _Pool(client_context(ca_file) if ca_file else None, keeps_connections)
+        self._ca_version: tuple[int, ...] | None = ()  # read at first use, so that a broken file stops no worker
+        self._pool = _Pool(None, keeps_connections)
         self._retired: list[_Pool] = []  # of earlier versions of the file. They only finish their replies
 
     async def request(

@@ -177,12 +177,14 @@ class ReplyParser:
                 self._call = Handover(text.position, section == "reasoning", call=call)
                 self._needs_known_name = known_names_only or head.groupdict().get("headless") is not None
                 yield from BodyReader(text, call, self).read(head.groupdict().get("name") or "")
+                self._stop_after_only_call()
                 self._commit()
                 head = yield from self._next_head(call)
             if drafts is not None:
                 yield from self._confirm_drafts(drafts, start)
             text.unmark()
         except (MalformedError, EndOfReplyError) as error:
+            self._stop_after_only_call()
             is_cut = text.was_cut and isinstance(error, EndOfReplyError)
             if drafts is None and self._held is not None:
                 self._break_off_held_call(is_cut)
@@ -221,6 +223,7 @@ class ReplyParser:
             self.begin_call(draft.handover.name)
             self.add_arguments(draft.arguments)
             self.end_call()
+            self._stop_after_only_call()
 
     def _break_off_held_call(self, is_cut: bool) -> None:
         """A strict call that the model broke is written again. One that a limit cut goes out as far as it came."""
@@ -265,8 +268,10 @@ class ReplyParser:
         if self._drafts is None:
             self.calls_ended += 1
             self._commit()
-            if not self._form.parallel_calls:
-                raise _DoneError
+
+    def _stop_after_only_call(self) -> None:
+        if not self._form.parallel_calls and self.calls_ended > self._form.calls_before:
+            raise _DoneError
 
     def _hand_over(self, handover: Handover) -> None:
         self.handover = handover

@@ -116,7 +116,9 @@ class ChoiceWriter:
 
     async def _new_output(self) -> OutputProcessor:
         request, index, prompter = self._request, self._choice.index, self._model.prompter
-        job, logprobs, prompt_ids = request.job, request.sampling.logprobs, None if request.spent else request.ids
+        assert self._stream is not None
+        job, logprobs = request.job, request.sampling.logprobs
+        prompt_ids = None if request.spent else self._stream.respelt_ids or request.ids
         self._first_token_at = time.monotonic()
         self._output = OutputProcessor(
             index, prompter, self._parsing, logprobs, prompt_ids, job.stop_loops, request.spent, job

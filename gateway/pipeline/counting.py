@@ -2,12 +2,15 @@
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from gateway.access.caller import Caller
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel, EmbeddingModel, ServedModel
 from gateway.fleet.tasks import for_task
 from gateway.pipeline.images import with_images
+from gateway.pipeline.plan import text_for_backends
 from gateway.pipeline.pooling import uncut_ids
 from gateway.pipeline.prompts import make_prompts
 from gateway.pipeline.resolve import resolve
@@ -19,6 +22,7 @@ from gateway.prompt.limit import PromptTooLongError
 from gateway.types.errors import invalid
 from gateway.types.job import Job, Texts
 from gateway.types.prompt import Prompt
+from gateway.types.turn import respelt
 
 
 async def find_model(fleet: Fleet, target: Target, caller: Caller) -> ServedModel:
@@ -46,4 +50,9 @@ async def prompt_on(model: ServedModel, target: Target, asked: Job, caller: Call
         raise invalid(asked.prompt_parameter, message, "context_length_exceeded") from None
     caller.record.notify(*asked.notices, *prompt.notices)
     caller.record.turns = results_of(prompt, history)
+    if prompt.earlier and all(replica.backend.takes_text for replica in chat.scheduler.replicas):
+        text = await caller.run(partial(text_for_backends, chat, prompt))
+        if text and text.respelt_ids:
+            caller.record.turns = respelt(caller.record.turns)
+            return replace(prompt, ids=text.respelt_ids)
     return prompt

@@ -183,7 +183,8 @@ def text_for_backends(model: ChatModel, prompt: Prompt, *, is_continued: bool = 
     form = text_form(model.prompter, spelt)
     if form is None or (form.neutralized and model.config.typed_markers == "refuse"):
         return None
-    return replace(form, respells_turns=True) if spelt.ids[: prompt.settled] != prompt.ids[: prompt.settled] else form
+    is_same = spelt.ids[: prompt.settled] == prompt.ids[: prompt.settled]
+    return form if is_same else replace(form, respelt_ids=spelt.ids)
 
 
 def _with_own_seed(request: GenerationRequest, number: int) -> GenerationRequest:

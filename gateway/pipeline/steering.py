@@ -90,8 +90,12 @@ class SteeredChoiceWriter(ChoiceWriter):
                     continue
                 parsing = replace(parsing, max_reasoning_tokens=0 if self._closings < _MAX_CLOSINGS else None)
                 handover = await self._write_freely(replace(parsing, in_reasoning=False, new_turn=True))
-            elif handover.call is None and (self._calls or parsing.must_write == "answer"):
-                return None if self._calls else await self._write_answer()
+            elif handover.call is None and self._calls:
+                if self._sampled.has_end_token:  # the model ended its turn, so nothing is taken back
+                    self._owed = None
+                return None
+            elif handover.call is None and parsing.must_write == "answer":
+                return await self._write_answer()
             else:
                 call = handover.call or self._syntax.calls[0]
                 await self._write_call(call, handover.name or await self._open_call(), handover)

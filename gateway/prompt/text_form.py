@@ -15,7 +15,7 @@ class TextForm(Struct, frozen=True):
     text: str
     token_count: int  # of the ids that the backend should make of the text
     neutralized: bool = False
-    respells_turns: bool = False  # a kept turn's text gives other ids than the model wrote
+    respelt_ids: list[int] | None = None  # the prompt, if a kept turn's text gives other ids than the model wrote
 
 
 def text_form(tokenizer: ModelTokenizer, prompt: Prompt) -> TextForm | None:

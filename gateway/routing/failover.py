@@ -19,6 +19,7 @@ from gateway.routing.watchdog import Watchdog
 from gateway.telemetry.record import RequestRecord
 from gateway.types.generation import Delta, Generation
 from gateway.types.prompt import Prompt
+from gateway.types.turn import respelt
 
 # Up to this budget, a reply that nobody reads as a stream is fetched in one piece.
 _WHOLE_REPLY_TOKENS = 256
@@ -51,6 +52,7 @@ class FailoverStream:
         self.prompt_tokens = len(request.ids)
         self.cached_tokens = 0
         self.by_token = True
+        self.respelt_ids: list[int] | None = None  # what the replica made of the prompt's text, if that differs
         self.prompt_is_sent = False  # a backend is working on the prompt, whether or not a token has come
         self._slot, self._config = slot, slot.scheduler.config
         self._prompter = prompter
@@ -130,8 +132,9 @@ class FailoverStream:
         text = request.text if replica.backend.takes_text else None
         if text and text.neutralized:
             record.notify("markers_neutralized")
-        if text and text.respells_turns:
-            record.turns = tuple("backend" if result == "exact" else result for result in record.turns)
+        self.respelt_ids = text.respelt_ids if text else None
+        if self.respelt_ids:
+            record.turns = respelt(record.turns)
         sampling = request.sampling
         record.notify(*replica.backend.notices(sampling))
         if written and any(map(sampling.uses, _KEPT_BY_ENGINE if self._count else _KEPT_BY_ENGINE[1:])):

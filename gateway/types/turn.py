@@ -24,6 +24,11 @@ Miss = Literal[
 TurnResult = Literal["exact", Miss]
 
 
+def respelt(results: tuple[TurnResult, ...]) -> tuple[TurnResult, ...]:
+    """Once a backend that takes text has made other ids of them."""
+    return tuple("backend" if result == "exact" else result for result in results)
+
+
 # Redis outlives an upgrade. A change to this form needs a new version, and the old one must still open.
 class KeptTurn(Struct, frozen=True, kw_only=True, tag_field="version", tag=1, omit_defaults=True, gc=False):
     before: list[str]  # the end of its prompt: text, marker, text, ...

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 TOOLS = ROOT / ".tools"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 def shared(path):
