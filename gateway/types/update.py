@@ -87,3 +87,4 @@ class Update(Struct, frozen=True, gc=False):
     finish: Finish | None
     prompt_ids: list[int] | None = None  # on the first update
     prompt: list[TokenLogprob] | None = None  # likewise, if the client asked for an echo
+    prompt_tokens: int | None = None  # likewise: the prompt's length, with its images counted
