@@ -40,7 +40,7 @@ class MessageReply(Reply):
     def _events(self, update: Update) -> Iterator[bytes]:
         if not self._has_begun:
             self._has_begun = True
-            usage = _usage(Usage(prompt_tokens=len(update.prompt_ids or ())))
+            usage = _usage(Usage(prompt_tokens=update.prompt_tokens or len(update.prompt_ids or ())))
             unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             yield _event("message_start", message=self._head | unfinished)
         for part in update.parts:
