@@ -132,9 +132,15 @@ def _prefix(model: EmbeddingModel, encoder: InputEncoder, name: str | None) -> s
 
 
 def _lacks_prefix(job: PoolingJob, model: EmbeddingModel, encoder: InputEncoder) -> bool:
-    """Whether a model that has a prefix for documents too gets a text with none, from the gateway or the client."""
+    """Whether an input has no prefix, though its type asks for one, or the model has one for documents too."""
     prefixes, _ = encoder.pooler.prefixes_under(model.config)
-    if job.input_type or job.query or not prefixes.get("document"):
+    if job.input_type and _prefix(model, encoder, job.input_type):
+        return not all(isinstance(each, str) for each in job.inputs)  # ids are sent as they are
+    if job.input_type:
+        # Many models have a prefix only for queries. An empty one says as much only where it is configured.
+        name = _INPUT_TYPES.get(job.input_type, job.input_type)
+        return name not in model.config.prefixes and (name == "query" or not any(prefixes.values()))
+    if job.query or not prefixes.get("document"):
         return False
     openings = tuple(filter(None, prefixes.values()))
     return any(isinstance(each, str) and not each.startswith(openings) for each in job.inputs)

@@ -39,9 +39,9 @@ def _served(tmp_path_factory):
         both = [first.backend(name="first"), second.backend(name="second", tier=1)]
         models = [
             one | {"name": "embed", "backends": both, "routing": {"first_token_timeout_seconds": 3}},
-            one | {"name": "cut", "long_inputs": "truncate", "matryoshka_dimensions": [128]},
+            one | {"name": "cut", "long_inputs": "truncate", "prefixes": {"query": ""}, "matryoshka_dimensions": [128]},
             one | {"name": "prefixed", "prefixes": E5_PREFIXES},
-            one | {"name": "raw", "model": str(raw), "matryoshka_dimensions": [128]},
+            one | {"name": "raw", "model": str(raw), "prefixes": {"query": "Find: "}, "matryoshka_dimensions": [128]},
             one | {"name": "rerank", "model": str(reranker)},
             one | {"name": "untyped", "model": str(untyped)},
             {"name": "chat", "model": SMOLLM2, "backends": [writer.backend()]},
@@ -139,7 +139,10 @@ def test_a_cut_keeps_the_separator_and_is_reported_and_counted(gateway, engine, 
         ("search", {"input_type": "passage"}, "Hi", "passage: Hi", None),
         ("prefixed", {}, "query: Hi", "query: Hi", None),
         ("prefixed", {}, "Hi", "Hi", "prefix_missing"),
-        ("embed", {"input_type": "query"}, "Hi", "Hi", None),
+        ("embed", {"input_type": "query"}, "Hi", "Hi", "prefix_missing"),
+        ("embed", {"input_type": "search_document"}, "Hi", "Hi", "prefix_missing"),
+        ("cut", {"input_type": "query"}, "Hi", "Hi", None),
+        ("raw", {"input_type": "document"}, "Hi", "Hi", None),
     ],
 )
 def test_the_type_of_input_chooses_the_prefix(gateway, engine, model, fields, text, sent, notice):
