@@ -33,6 +33,8 @@ async def prompt_for(fleet: Fleet, job: Job, caller: Caller) -> tuple[ServedMode
 async def prompt_on(model: ServedModel, target: Target, asked: Job, caller: Caller) -> Prompt:
     try:
         if isinstance(model, EmbeddingModel) and isinstance(asked.input, Texts):
+            if not asked.input.add_special_tokens:  # it is always served with them
+                caller.record.notify("parameter_ignored")
             return Prompt(await caller.run(partial(uncut_ids, str(asked.input.prompts[0]), model, target)))
         chat = for_task(model, ChatModel, "generate", asked.model or target.name)
         job = await with_images(resolve(asked, chat, target, caller.record), chat, caller)

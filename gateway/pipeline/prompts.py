@@ -97,6 +97,8 @@ def make_prompts(job: ResolvedJob, model: ChatModel, limit: PromptLimit) -> Iter
         if not starts_freely(job, prompt):
             names = None if job.tool_choice.mode == "auto" else job.callable_tools
             prompt = prompter.reencoded(with_opening(prompter, prompt, names))
+        if prompter.template and not job.client_variables <= prompter.template.variables:
+            prompt = prompt.with_notice("parameter_ignored")
         return prompt if is_exact else prompt.with_notice("effort_adjusted")
 
     if job.trim_history and (length := model.context_length):

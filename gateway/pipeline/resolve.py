@@ -30,6 +30,8 @@ def resolve(job: Job, model: ChatModel, target: Target, record: RequestRecord) -
     tools, fields["template_defaults"] = {}, None
     if isinstance(job.input, Conversation):
         tools = {tool["function"]["name"]: tool for tool in job.input.tools or ()}
+        if job.input.template_kwargs:
+            fields["client_variables"] = frozenset(job.input.template_kwargs)
         fields |= _chat_defaults(job, job.input, layers) if layers else {}
     default_limit = None if job.max_tokens else _first("max_tokens", layers)
     return ResolvedJob(

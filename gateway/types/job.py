@@ -81,6 +81,7 @@ class ResolvedJob(JobOptions, frozen=True, kw_only=True):
     configured_limit: int | None
     template_defaults: dict[str, Any] | None  # variables that yield to those of `reasoning_effort`
     tools: dict[str, Tool]  # by name
+    client_variables: frozenset[str] = frozenset()  # the template variables that the request itself set
     needs_grammar: bool
 
     @property
