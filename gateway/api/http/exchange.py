@@ -101,7 +101,7 @@ class Exchange:
         body, ignores = self.body, shape.ignores_unknown or self._config.unknown_parameters == "ignore"
 
         def parse() -> T:
-            return translate(shape.parse(body, self.record.notify if ignores else None), len(body))
+            return translate(shape.parse(body, self.record.notify, ignores), len(body))
 
         return await caller.run(parse, inline=len(body) <= SMALL_BODY_BYTES)
 
