@@ -35,6 +35,12 @@ def read_schema(schema: object, place: str) -> Json:
     return schema
 
 
+def read_tgi_schema(kind: str, value: object, place: str) -> Json:
+    """TGI's `value` is the schema, or with the type json_schema an object that may hold it."""
+    schema = read_schema(value, place)
+    return read_schema(schema["schema"], place) if kind == "json_schema" and "schema" in schema else schema
+
+
 def conversation_of(
     messages: list[Message],
     tools: list[Tool] | None,

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from gateway.access.caller import Caller, Resources
-from gateway.api.http.parsing import convert, decode, without_nulls
+from gateway.api.http.parsing import convert, decode
 from gateway.api.openai.tokens import TokenizeRequest
 from gateway.cli.terminal import new_console, visible
 from gateway.config.schema import Config
@@ -38,15 +38,16 @@ def show_tokens(
         raise SetupError(f"Choose a model with --model: {choices}")
     if not names.targets(name):
         raise SetupError(f"The file has no model named {name}. It has: {choices}")
+    record = RequestRecord("tokens")
     try:
-        job = _request(text, system, messages_file).to_job(0)
+        job = _request(text, system, messages_file, record).to_job(0)
         target = names.resolve(name, None, job.input)[0]
         model = next(model for model in config.models if model.name == target.model)
         tokenizer, kind = load_tokenizer(model, serving=False), f" for {target.name}" if target.alias else ""
         if text is not None and system is None and not (isinstance(tokenizer, Prompter) and tokenizer.template):
             job = TokenizeRequest(prompt=text).to_job(0)
             kind = kind if tokenizer.files.pooler else " (as a completion: the model has no chat template)"
-        caller = Caller(None, RequestRecord("tokens"), Resources(metrics := Metrics()))
+        caller = Caller(None, record, Resources(metrics := Metrics()))
         prompt = asyncio.run(prompt_on(served_model(model, tokenizer, metrics, 1), target, job, caller))
     except ApiError as error:
         raise SetupError(visible(error.message)) from None
@@ -56,18 +57,20 @@ def show_tokens(
         console.print(Text("\n").join([pieces, ids]), soft_wrap=True)
     controls = len(tokenizer.encoder.control_ids(prompt.ids))
     console.print(f"\n{len(prompt.ids):,} tokens{kind}. Control tokens, with ids in brackets: {controls:,}.")
-    for notice in sorted(caller.record.notices):
+    for notice in sorted(record.notices):
         console.print(f"Notice: {notice}", style="yellow")
 
 
-def _request(text: str | None, system: str | None, messages_file: Path | None) -> TokenizeRequest:
+def _request(
+    text: str | None, system: str | None, messages_file: Path | None, record: RequestRecord
+) -> TokenizeRequest:
     if messages_file is not None:
         if text is not None or system is not None:
             raise SetupError("Give either a file of messages or a text, not both")
         try:
             saved = decode(read_text(messages_file))
-            fields = without_nulls(saved) if isinstance(saved, dict) else {"messages": saved}
-            return convert({k: v for k, v in fields.items() if k in TokenizeRequest.__struct_fields__}, TokenizeRequest)
+            fields = saved if isinstance(saved, dict) else {"messages": saved}
+            return TokenizeRequest.read(fields, record.notify, ignores_unknown=True)
         except ApiError as error:
             raise SetupError(f"{messages_file}: {visible(error.message)}") from None
     if text is None:

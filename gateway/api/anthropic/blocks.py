@@ -1,12 +1,13 @@
 """Anthropic's messages as a conversation."""
 
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
 from gateway.api.content import content_fields, image_part
 from gateway.api.http.parsing import Json, convert, require_shallow
+from gateway.api.http.unread import ReadAs, ReadIf, where
 from gateway.api.shapes import MAX_CALLS, join_parts
 from gateway.types.conversation import Message, tool_call
 from gateway.types.errors import invalid, unsupported
@@ -23,22 +24,38 @@ _IN_A_RESULT = ("text", "image")
 
 
 class _Source(Struct):
+    read_if: ClassVar[ReadIf] = {"data": where("type", "base64"), "url": where("type", "url")}
+
     type: str
     data: str = ""
     url: str = ""
 
 
-class Block(Struct):
-    """Other fields, such as `cache_control` and `signature`, are passed over."""
+class _TextOrImage(Struct):
+    read_as: ClassVar[ReadAs] = {"source": _Source}
+    read_if: ClassVar[ReadIf] = {"text": where("type", "text"), "source": where("type", "image")}
 
     type: str
     text: str | None = None
+    source: Any = None
+
+
+class Block(_TextOrImage):
+    read_as: ClassVar[ReadAs] = _TextOrImage.read_as | {"content": _TextOrImage}
+    read_if: ClassVar[ReadIf] = {
+        **_TextOrImage.read_if,
+        "thinking": where("type", "thinking"),
+        "data": where("type", "redacted_thinking"),
+        **dict.fromkeys(("id", "name", "input"), where("type", "tool_use")),
+        **dict.fromkeys(("tool_use_id", "content"), where("type", "tool_result")),
+    }
+
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
     input: Json = {}
     tool_use_id: str | None = None
-    source: Any = None  # of an image
+    data: Any = None  # left out with its block, which has a notice of its own
     content: Any = None  # of a tool's result. Any, so that an unsupported block is refused by its type, not its shape
 
 
@@ -70,13 +87,13 @@ def _blocks(content: Content, place: str, kinds: tuple[str, ...]) -> list[_Place
     if isinstance(content, str):
         return [(Block("text", content), place)]
     placed = [(block, f"{place}[{at}]") for at, block in enumerate(content)]
-    for block, where in placed:
+    for block, spot in placed:
         if block.type not in kinds:
             problem = f"the gateway takes no `{block.type[:40]}` block here, only {', '.join(kinds)}"
-            raise unsupported(f"{where}.type", problem)
+            raise unsupported(f"{spot}.type", problem)
         for field in _FIELDS.get(block.type, ()):
             if getattr(block, field) is None:
-                raise invalid(f"{where}.{field}", "is required", "missing_required_parameter")
+                raise invalid(f"{spot}.{field}", "is required", "missing_required_parameter")
     return placed
 
 

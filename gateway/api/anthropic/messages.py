@@ -9,6 +9,7 @@ from gateway.api.anthropic.blocks import Content, Turn, read_turns
 from gateway.api.anthropic.reply import MessageReply
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Json, require_shallow, without_nulls
+from gateway.api.http.unread import ReadAs, ReadIf, where
 from gateway.api.protocol import GenerationBody, Reply
 from gateway.api.shapes import MAX_MESSAGES, MAX_TOOLS, StopStrings, ToolName, conversation_of
 from gateway.fleet.fleet import Fleet
@@ -35,12 +36,16 @@ class _Tool(Struct):
 
 
 class _ToolChoice(Struct, frozen=True):
+    read_if: ClassVar[ReadIf] = {"name": where("type", "tool")}
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class _Thinking(Struct):
+    read_if: ClassVar[ReadIf] = {"budget_tokens": lambda thinking: thinking["type"] != "disabled"}
+
     type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: TokenLimit | None = None
 
@@ -56,7 +61,18 @@ class _OutputConfig(Struct, frozen=True):
 
 
 class CountRequest(GenerationBody, kw_only=True):
-    ignored = ("metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics")
+    api = "Messages"
+    ignored = (
+        *("metadata", "cache_control", "service_tier", "speed"),
+        *("inference_geo", "diagnostics", "context_management"),
+    )
+    read_as: ClassVar[ReadAs] = {"tools": {None: _Tool, "custom": _Tool}}
+    read_if: ClassVar[ReadIf] = {
+        "output_format": lambda request: not (request.get("output_config") or {}).get("format"),
+        "output_config": lambda request: (
+            not (request["output_config"].get("effort") and (request.get("thinking") or {}).get("type") == "disabled")
+        ),
+    }
     refused: ClassVar[dict[str, tuple[object, str]]] = {
         "container": (None, "the gateway runs no code"),
         "mcp_servers": (None, "the gateway calls no servers; pass their tools in `tools`"),
@@ -70,7 +86,6 @@ class CountRequest(GenerationBody, kw_only=True):
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None  # the earlier place of `output_config.format`
-    context_management: Json | None = None
     max_tokens: TokenLimit | None = None
     stop_sequences: StopStrings | None = None
     stream: bool = False
@@ -114,7 +129,6 @@ class CountRequest(GenerationBody, kw_only=True):
         applies: dict[Notice, bool] = {
             "tool_dropped": any(tool.is_built_in for tool in self.tools or ()),
             "content_dropped": any(block.type == "redacted_thinking" for block in blocks),
-            "parameter_ignored": bool(self.context_management),
         }
         return tuple(notice for notice in applies if applies[notice])
 

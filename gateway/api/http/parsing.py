@@ -10,6 +10,8 @@ from typing import Any, ClassVar, Self, TypeVar
 import msgspec
 from msgspec import Struct
 
+from gateway.api.http.no_effect import Api
+from gateway.api.http.unread import has_unread
 from gateway.types.errors import ApiError, invalid, unsupported
 from gateway.types.notice import Notice
 
@@ -63,25 +65,32 @@ def _outside_strings(marks: bytes) -> Iterator[list[bytes]]:
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     """A request's body. A field that is null counts as absent."""
 
-    ignored: ClassVar[tuple[str, ...]] = ()  # parameters that change nothing in a reply
+    api: ClassVar[Api]
+    # Parameters that are accepted and not read. They have a notice, unless `NO_EFFECT` lists them.
+    ignored: ClassVar[tuple[str, ...]] = ()
     ignores_unknown: ClassVar[bool] = False  # its protocol does, whatever `server.unknown_parameters` says
     # Parameters that would change the reply: the one value that does not, and why the others are refused.
     refused: ClassVar[dict[str, tuple[object, str]]] = {}
 
     @classmethod
-    def parse(cls, body: bytes, notify: Callable[[Notice], None] | None = None) -> Self:
-        """An unknown parameter is refused. With `notify`, it is left out, and that is told."""
-        document = decode(body.removeprefix(codecs.BOM_UTF8))
+    def parse(cls, body: bytes, notify: Callable[[Notice], None], ignores_unknown: bool = False) -> Self:
+        return cls.read(decode(body.removeprefix(codecs.BOM_UTF8)), notify, ignores_unknown)
+
+    @classmethod
+    def read(cls, document: object, notify: Callable[[Notice], None], ignores_unknown: bool = False) -> Self:
+        """An unknown parameter at the top is refused. Any other field that is not read has a notice."""
         if not isinstance(document, dict):
             raise invalid(None, "The body must be a JSON object.", "invalid_type")
         for name, (harmless, reason) in cls.refused.items():
             if document.pop(name, None) not in (None, [], harmless):
                 raise unsupported(name, reason)
         fields = {name: value for name, value in document.items() if value is not None and name not in cls.ignored}
-        if notify and fields.keys() - (known := cls.__struct_encode_fields__):
+        if ignores_unknown:
+            fields = {name: fields[name] for name in cls.__struct_encode_fields__ if name in fields}
+        request = convert(fields, cls)
+        if has_unread(document, cls, cls.api):
             notify("parameter_ignored")
-            fields = {name: fields[name] for name in known if name in fields}
-        return convert(fields, cls)
+        return request
 
 
 def without_nulls(fields: Json) -> Json:

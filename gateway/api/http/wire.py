@@ -12,8 +12,18 @@ to_json = msgspec.json.Encoder().encode
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
+def one_line(data: object) -> bytes:
+    """JSON for an event. It may hold U+0085, U+2028 and U+2029 as they are, but some clients end a line at them."""
+    text = to_json(data)
+    if text.isascii():
+        return text
+    return (
+        text.replace(b"\xc2\x85", rb"\u0085").replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
+    )
+
+
 def event(data: object) -> bytes:
-    return b"data: " + to_json(data) + b"\n\n"
+    return b"data: " + one_line(data) + b"\n\n"
 
 
 def openai_error(error: ApiError) -> tuple[int, Json]:

@@ -6,14 +6,16 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gateway.api.http.parsing import Json
-from gateway.api.http.wire import to_json
+from gateway.api.http.unread import ReadAs, ReadIf
+from gateway.api.http.wire import one_line
 from gateway.api.openai.messages import ChatMessages, read_messages
 from gateway.api.openai.parameters import Choices, Parameters, answer_schema
-from gateway.api.openai.tools import ToolChoiceParameter, choose_tools, read_tools
+from gateway.api.openai.tools import ToolChoiceFields, ToolChoiceParameter, ToolFields, choose_tools, read_tools
 from gateway.api.openai.wire import ChoicesReply, ending, logprob_body
 from gateway.api.protocol import Reply
-from gateway.api.shapes import Alternatives, conversation_of
+from gateway.api.shapes import Alternatives, conversation_of, read_tgi_schema
 from gateway.types.errors import invalid
+from gateway.types.generation import Schema
 from gateway.types.job import Job, Usage
 from gateway.types.settings import ReasoningEffort, ReasoningLimit, TokenLimit
 from gateway.types.update import CallArguments, CallStart, Part, Reasoning, Text, Update
@@ -24,13 +26,33 @@ class _JsonSchema(Struct):
 
 
 class _ResponseFormat(Struct):
+    read_if: ClassVar[ReadIf] = {
+        "json_schema": lambda given: given["type"] != "text",
+        "schema": lambda given: given["type"] != "text" and given.get("json_schema") is None,
+        "value": lambda given: (
+            given["type"] != "text" and (given.get("json_schema"), given.get("schema")) == (None, None)
+        ),
+    }
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
     schema: Json | None = None  # where llama.cpp has it
+    value: str | Json | None = None  # where TGI has it
+
+    def answer_schema(self) -> Schema | None:
+        given = self.json_schema.schema if self.json_schema else self.schema
+        if (self.json_schema, self.schema) == (None, None) and self.value is not None and self.type != "text":
+            given = read_tgi_schema(self.type, self.value, "response_format.value")
+        return answer_schema(self.type, given, "response_format.json_schema.schema")
 
 
 class ChatRequest(Parameters, kw_only=True):
-    ignored = (*Parameters.ignored, "prediction")  # only a hint for speed
+    api = "chat"
+    ignored = (*Parameters.ignored, "metadata", "store", "prediction")
+    read_as: ClassVar[ReadAs] = {"tools": ToolFields, "tool_choice": ToolChoiceFields}
+    read_if: ClassVar[ReadIf] = {
+        "max_tokens": lambda request: request.get("max_completion_tokens") in (None, request["max_tokens"])
+    }
     refused: ClassVar[dict[str, tuple[object, str]]] = {
         "modalities": (["text"], "the gateway serves text only"),
         "audio": (None, "the gateway serves text only"),
@@ -65,10 +87,7 @@ class ChatRequest(Parameters, kw_only=True):
             raise invalid("top_logprobs", "needs `logprobs: true`")
         if self.unfinished_ids and not self.continue_final_message:
             raise invalid("unfinished_ids", "needs `continue_final_message: true`")
-        schema = None
-        if format_ := self.response_format:
-            given = format_.json_schema.schema if format_.json_schema else format_.schema
-            schema = answer_schema(format_.type, given, "response_format.json_schema.schema")
+        schema = self.response_format.answer_schema() if self.response_format else None
         tools, tool_choice = choose_tools(read_tools(self.tools), self.tool_choice, self.parallel_tool_calls)
         job = Job(
             model=self.model,
@@ -128,7 +147,7 @@ class _ChatReply(ChoicesReply):
         is_only_text = len(parts) == 1 and not (update.logprobs or update.finish or self._with_ids)
         if is_only_text and not isinstance(part := parts[0], CallStart) and part.text:  # nearly every token
             field = index, part.index if isinstance(part, CallArguments) else type(part)
-            return to_json(part.text).join(self._frames.get(field) or self._new_frame(field, part))
+            return one_line(part.text).join(self._frames.get(field) or self._new_frame(field, part))
         events = b""
         if parts or update.logprobs or self._with_ids:
             events = self.chunk(_choice(index, _fields_of(parts), _logprobs(update)) | self._ids(update))

@@ -19,6 +19,8 @@ from gateway.types.update import Text, TokenLogprob, Update
 
 
 class CompletionRequest(Parameters, kw_only=True):
+    api = "completions"
+    ignored = (*Parameters.ignored, "metadata", "store")
     refused: ClassVar[dict[str, tuple[object, str]]] = {
         "prompt_logprobs": (None, "use `echo` with `logprobs`"),
         "suffix": ("", "write the model's own fill-in-the-middle markers into `prompt`"),

@@ -1,27 +1,37 @@
 """OpenAI's messages as a conversation."""
 
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
 from gateway.api.content import ROLES_WITH_IMAGES, content_fields, image_part
 from gateway.api.http.parsing import Json, decode, require_shallow
+from gateway.api.http.unread import ReadIf, where
 from gateway.api.shapes import MAX_CALLS, MAX_MESSAGES
 from gateway.types.conversation import Message, tool_call
 from gateway.types.errors import ApiError, invalid, unsupported
 from gateway.types.image import ImagePart
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _IMAGE_PARTS = ("image_url", "input_image")
 
 
 class _ImageUrl(Struct):
+    read_if: ClassVar[ReadIf] = {"detail": where("detail", "low")}
+
     url: str
     detail: str | None = None
 
 
 class Part(Struct):
+    read_if: ClassVar[ReadIf] = {
+        "text": where("type", *_TEXT_PARTS),
+        "refusal": where("type", "refusal"),
+        "image_url": where("type", *_IMAGE_PARTS),
+        "detail": lambda part: part["detail"] == "low" and isinstance(part.get("image_url"), str),
+    }
+
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -43,7 +53,12 @@ class _Call(Struct):
 
 
 class ChatMessage(Struct):
-    """Other fields are passed over: clients send back whatever a reply had."""
+    read_if: ClassVar[ReadIf] = {
+        "reasoning_content": where("role", "assistant"),
+        "reasoning": lambda m: m["role"] == "assistant" and m.get("reasoning_content") in (None, "", m["reasoning"]),
+        "refusal": where("content", None, []),
+        "tool_call_id": where("role", "tool"),
+    }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = None
@@ -113,7 +128,7 @@ def _read_part(part: Part, place: str, role: str) -> str | ImagePart:
             raise invalid(f"{place}.image_url", "is required: the gateway keeps no files", "missing_required_parameter")
         given = _ImageUrl(part.image_url, part.detail) if isinstance(part.image_url, str) else part.image_url
         return image_part(given.url, f"{place}.image_url", given.detail)
-    if part.type not in _TEXT_PARTS:
+    if part.type not in _TEXT_PARTS and part.type != "refusal":
         raise unsupported(f"{place}.type", f"the gateway takes text and images only, not {part.type[:40]}")
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:

@@ -1,6 +1,6 @@
 """The parameters that all three generating endpoints share."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
@@ -40,8 +40,6 @@ class Parameters(VllmParameters, kw_only=True):
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     stop_loops: bool | None = None
     stop: StopString | StopStrings = ""
-    metadata: dict[str, Any] | None = None
-    store: bool | None = None
 
     @property
     def settings(self) -> SamplingSettings:

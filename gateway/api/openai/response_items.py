@@ -1,11 +1,12 @@
 """The input items of /v1/responses: as a conversation, and as the list that a client can fetch."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
 from gateway.api.http.parsing import Json, convert, without_nulls
+from gateway.api.http.unread import Kinds, ReadIf, where
 from gateway.api.openai.messages import Content, read_arguments, read_content, text_of
 from gateway.api.openai.response_tools import CUSTOM_ARGUMENT, qualified_name
 from gateway.types.conversation import Message, tool_call
@@ -15,13 +16,24 @@ from gateway.types.errors import invalid
 class _MessageItem(Struct):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
+    type: Literal["message"] = "message"
 
 
 class _WithContent(Struct):
     content: Content = None
 
 
+class _ReasoningItem(_WithContent, kw_only=True):
+    type: Literal["reasoning"]
+
+
 class _CallItem(Struct):
+    read_if: ClassVar[ReadIf] = {
+        "arguments": where("type", "function_call"),
+        "input": where("type", "custom_tool_call"),
+    }
+
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
     namespace: str = ""
@@ -30,10 +42,30 @@ class _CallItem(Struct):
 
 
 class _ResultItem(Struct):
+    read_if: ClassVar[ReadIf] = dict.fromkeys(("name", "namespace"), where("call_id", None, ""))
+
+    type: Literal["function_call_output", "custom_tool_call_output"]
     output: Content
     call_id: str = ""
     name: str = ""  # for an output that answers no call, which Codex sends
     namespace: str = ""
+
+
+class _ItemReference(Struct):
+    type: Literal["item_reference"]
+    id: str
+
+
+ITEMS: Kinds = {
+    None: _MessageItem,
+    "message": _MessageItem,
+    "reasoning": _ReasoningItem,
+    "function_call": _CallItem,
+    "custom_tool_call": _CallItem,
+    "function_call_output": _ResultItem,
+    "custom_tool_call_output": _ResultItem,
+    "item_reference": _ItemReference,
+}
 
 
 def is_reference(item: Json) -> bool:
@@ -66,7 +98,7 @@ def _add_item(messages: list[Message], item: Json, place: str) -> None:
             else:
                 messages.append({"role": message.role} | content)
         case "reasoning":
-            thought = text_of(convert(item, _WithContent, place).content, f"{place}.content")
+            thought = text_of(convert(item, _ReasoningItem, place).content, f"{place}.content")
             turn = assistant_turn("reasoning_content", "content", "tool_calls")
             turn.update({"reasoning_content": thought} if thought else {})
         case "function_call" | "custom_tool_call":

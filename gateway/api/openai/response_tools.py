@@ -1,13 +1,14 @@
 """The tools of /v1/responses as plain functions, which are all that a chat template knows, and their calls."""
 
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from gateway.api.http.parsing import Json, convert, require_shallow, without_nulls
-from gateway.api.openai.tools import ToolChoiceParameter, choose_tools, read_tools
+from gateway.api.http.unread import Kinds, ReadAs, ReadIf, where
+from gateway.api.openai.tools import ToolChoiceParameter, ToolFields, choose_tools, read_tools
 from gateway.api.shapes import MAX_TOOLS, ToolName
 from gateway.types.conversation import Tool
 from gateway.types.errors import invalid, unsupported
@@ -22,26 +23,38 @@ _BUILT_IN = (
 )
 
 
-class _Namespace(Struct):
-    name: ToolName
-    tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)]
-    description: str = ""
-
-
 class _Allowed(Struct):
     tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)]
 
 
 class _Grammar(Struct):
+    read_if: ClassVar[ReadIf] = dict.fromkeys(("syntax", "definition"), where("type", "grammar"))
+
     type: Literal["text", "grammar"]
     syntax: str = ""
     definition: str = ""
 
 
 class _Declared(Struct):
+    type: Literal["function", "custom"]
     name: ToolName
     description: str = ""
     format: _Grammar | None = None
+
+
+_MEMBERS: Kinds = {"function": ToolFields, "custom": _Declared}
+
+
+class _Namespace(Struct):
+    read_as: ClassVar[ReadAs] = {"tools": _MEMBERS}
+
+    type: Literal["namespace"]
+    name: ToolName
+    tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)]
+    description: str = ""
+
+
+TOOLS: Kinds = _MEMBERS | {"namespace": _Namespace}
 
 
 class _CustomArguments(Struct, forbid_unknown_fields=True):

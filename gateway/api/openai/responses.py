@@ -5,27 +5,30 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from gateway.api.http.parsing import Json, convert, require_shallow
+from gateway.api.http.unread import ReadAs, ReadIf, where
 from gateway.api.openai.parameters import Parameters, answer_schema
-from gateway.api.openai.response_items import is_reference, read_items
+from gateway.api.openai.response_items import ITEMS, is_reference, read_items
 from gateway.api.openai.response_storage import ResolvedInput
-from gateway.api.openai.response_tools import Toolset
-from gateway.api.openai.tools import ToolChoiceParameter
+from gateway.api.openai.response_tools import TOOLS, Toolset
+from gateway.api.openai.tools import ToolChoiceFields, ToolChoiceParameter
 from gateway.api.shapes import MAX_MESSAGES, Alternatives, conversation_of
 from gateway.types.conversation import Message
 from gateway.types.errors import invalid
 from gateway.types.job import Job
-from gateway.types.notice import Notices
 from gateway.types.settings import ReasoningEffort, ReasoningLimit, TokenLimit
+
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class _Format(Struct):
+    read_if: ClassVar[ReadIf] = {"schema": where("type", "json_object", "json_schema")}
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema: Json | None = None
 
 
 class _Text(Struct):
     format: _Format | None = None
-    verbosity: str | None = None
 
 
 class _Reasoning(Struct):
@@ -33,8 +36,10 @@ class _Reasoning(Struct):
 
 
 class ResponseRequest(Parameters, kw_only=True):
-    # `max_tool_calls` bounds OpenAI's built-in tools, of which there are none here.
+    api = "Responses"
     ignored = (*Parameters.ignored, "max_tool_calls", "client_metadata")
+    read_as: ClassVar[ReadAs] = {"input": ITEMS, "text": _Text, "tools": TOOLS, "tool_choice": ToolChoiceFields}
+    read_if: ClassVar[ReadIf] = {"include": where("include", [_LOGPROBS])}
     refused: ClassVar[dict[str, tuple[object, str]]] = {
         "conversation": (None, "the gateway has no conversation objects; use `previous_response_id`"),
         "prompt": (None, "the gateway stores no prompt templates; use `instructions`"),
@@ -59,6 +64,8 @@ class ResponseRequest(Parameters, kw_only=True):
     continue_final_message: bool = False
     max_reasoning_tokens: ReasoningLimit | None = None
     trim_history: bool = False
+    metadata: Json | None = None
+    store: bool | None = None
 
     @property
     def items(self) -> list[Json]:
@@ -71,12 +78,9 @@ class ResponseRequest(Parameters, kw_only=True):
     def job_for(self, input_: ResolvedInput, toolset: Toolset) -> Job:
         for name in ("input", "metadata", "text", "tool_choice"):  # they are repeated or stored as they are
             require_shallow(getattr(self, name), name)
-        text = convert(self.text or {}, _Text, "text")
-        # Codex sends it for a model whose name it knows.
-        ignored: Notices = () if text.verbosity in (None, "medium") else ("parameter_ignored",)
-        format_ = text.format or _Format()
+        format_ = convert(self.text or {}, _Text, "text").format or _Format()
         tools, tool_choice = toolset.choose(self.tool_choice, self.parallel_tool_calls)
-        logprobs = self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
+        logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
         job = Job(
             model=self.model,
             input=conversation_of(
@@ -96,7 +100,7 @@ class ResponseRequest(Parameters, kw_only=True):
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
             max_reasoning_tokens=self.max_reasoning_tokens,
             trim_history=self.trim_history or self.truncation == "auto",
-            notices=ignored + toolset.notices,
+            notices=toolset.notices,
             prompt_parameter="input",
             schema_parameter="text.format",
         )

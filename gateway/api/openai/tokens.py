@@ -1,10 +1,12 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shape."""
 
 from functools import partial
+from typing import ClassVar
 
 from gateway.access.caller import Caller
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Body, Json
+from gateway.api.http.unread import ReadIf, where
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.messages import ChatMessages
 from gateway.fleet.fleet import Fleet
@@ -16,6 +18,10 @@ from gateway.types.job import Job, Texts
 
 class TokenizeRequest(ChatRequest, kw_only=True):
     """Any chat request, or a `prompt` in place of its messages."""
+
+    read_if: ClassVar[ReadIf] = {
+        name: where("prompt", None) for name in ChatRequest.__struct_fields__ if name != "model"
+    } | {"add_special_tokens": lambda request: request.get("prompt") is not None or not request["add_special_tokens"]}
 
     model: str = ""
     messages: ChatMessages | None = None  # type: ignore[assignment]
@@ -33,6 +39,8 @@ class TokenizeRequest(ChatRequest, kw_only=True):
 
 
 class DetokenizeRequest(Body):
+    api = "detokenize"
+
     tokens: list[int]
     model: str = ""
     return_token_strs: bool = False

@@ -1,10 +1,11 @@
 """`tools` and `tool_choice`, in the shapes of both the chat and the responses endpoint."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
 from gateway.api.http.parsing import Json, convert, require_shallow, without_nulls
+from gateway.api.http.unread import ReadAs, ReadIf, where
 from gateway.api.shapes import MAX_TOOLS, ToolName
 from gateway.types.conversation import Tool
 from gateway.types.errors import invalid, unsupported
@@ -20,9 +21,47 @@ class _Function(Struct):
     strict: bool = False
 
 
+class ToolFields(_Function, kw_only=True):
+    """What is read of a tool. It stays JSON, to keep the order of its keys."""
+
+    read_if: ClassVar[ReadIf] = dict.fromkeys(_Function.__struct_fields__, where("function", None))
+
+    type: Literal["function"]
+    function: _Function | None = None
+
+
+class _Named(Struct):
+    name: str
+
+
+class _Reference(Struct):
+    read_if: ClassVar[ReadIf] = {"name": where("function", None)}
+
+    type: str
+    name: str | None = None
+    function: _Named | None = None
+
+
 class _Allowed(Struct):
+    read_as: ClassVar[ReadAs] = {"tools": _Reference}
+
     mode: Literal["auto", "required"]
     tools: list[Json]
+
+
+class ToolChoiceFields(_Reference):
+    """What is read of a `tool_choice` that is an object."""
+
+    read_as: ClassVar[ReadAs] = _Allowed.read_as
+    read_if: ClassVar[ReadIf] = {
+        "name": lambda choice: choice.get("type") != "allowed_tools" and "function" not in choice,
+        "function": where("type", "function"),
+        "allowed_tools": where("type", "allowed_tools"),
+    } | dict.fromkeys(("mode", "tools"), lambda it: it.get("type") == "allowed_tools" and "allowed_tools" not in it)
+
+    allowed_tools: _Allowed | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: list[Json] | None = None
 
 
 def read_tools(tools: list[Json] | None, places: list[str] | None = None) -> list[Tool] | None:

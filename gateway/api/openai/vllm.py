@@ -1,12 +1,13 @@
 """The parameters that vLLM adds to OpenAI's."""
 
 import hashlib
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from gateway.api.http.parsing import Json, without_nulls
+from gateway.api.http.unread import ReadIf, where
 from gateway.api.protocol import GenerationBody
 from gateway.api.shapes import read_schema
 from gateway.types.errors import invalid, unsupported
@@ -19,6 +20,8 @@ _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
 class _StructuredOutputs(Struct, forbid_unknown_fields=True):
+    read_if: ClassVar[ReadIf] = {"disable_any_whitespace": where("disable_any_whitespace", False)}
+
     json: str | Json | None = None
     json_object: bool | None = None
     regex: _Text | None = None

@@ -13,7 +13,7 @@ from gateway.types.pooling import PoolingJob, PoolingResult, unpack
 
 
 class Document(Struct):
-    text: str  # its other fields are not scored, as at Cohere
+    text: str
 
 
 class RerankRequest(PoolingBody, kw_only=True):

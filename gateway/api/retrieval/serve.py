@@ -21,6 +21,7 @@ _INLINE_BYTES = 2**17  # larger results are encoded on a thread, or they would h
 
 
 class PoolingBody(Body, kw_only=True):
+    api = "retrieval"
     ignored: ClassVar[tuple[str, ...]] = ("user", "priority")
 
     model: str

@@ -1,12 +1,13 @@
 """/generate, /generate_stream, and / which does either."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from gateway.api.http.parsing import Json, convert, without_nulls
+from gateway.api.http.parsing import Json, convert
+from gateway.api.http.unread import ReadAs, ReadIf, where
 from gateway.api.protocol import GenerationBody, Reply
-from gateway.api.shapes import Alternatives, StopStrings, read_schema
+from gateway.api.shapes import Alternatives, StopStrings, read_tgi_schema
 from gateway.api.tgi.reply import ReplyOptions, TgiReply
 from gateway.types.errors import invalid
 from gateway.types.generation import Sampling
@@ -56,17 +57,18 @@ class _Parameters(Struct, kw_only=True):
         kind, value, place = self.grammar.type, self.grammar.value, "parameters.grammar.value"
         if kind == "regex":
             return {"regex": convert(value, Annotated[str, Meta(min_length=1)], place)}  # type: ignore[arg-type]
-        schema = read_schema(value, place)
-        is_wrapped = kind == "json_schema" and "schema" in schema
-        return {"schema": read_schema(schema["schema"], place) if is_wrapped else schema}
+        return {"schema": read_tgi_schema(kind, value, place)}
 
 
 class GenerateRequest(GenerationBody, kw_only=True):
+    api = "TGI"
     ignores_unknown = True
+    read_as: ClassVar[ReadAs] = {"parameters": _Parameters}
+    read_if: ClassVar[ReadIf] = {"stream": where("stream", False)}
 
     inputs: Annotated[str, Meta(min_length=1)]
     parameters: Json | None = None
-    stream: bool = False  # read only by the route /
+    stream: bool = False  # only the route / lets it choose
 
     @property
     def is_streamed(self) -> bool:
@@ -89,7 +91,6 @@ class GenerateRequest(GenerationBody, kw_only=True):
             raise invalid("parameters.best_of", "above 1, it needs sampling and a reply that is not streamed")
         if given.decoder_input_details and self.is_streamed:
             raise invalid("parameters.decoder_input_details", "a stream has no place for them")
-        unknown = without_nulls(self.parameters or {}).keys() - _Parameters.__struct_fields__
         return Job(
             model=self.model_name,
             input=Texts([self.inputs], keep_last=given.truncate),
@@ -115,7 +116,6 @@ class GenerateRequest(GenerationBody, kw_only=True):
             streamed=self.is_streamed,
             lists_tokens=True,
             echoes_prompt=bool(given.decoder_input_details),
-            notices=("parameter_ignored",) if unknown else (),
             prompt_parameter="prompt",
             schema_parameter="parameters.grammar",
         )
@@ -133,12 +133,16 @@ class GenerateRequest(GenerationBody, kw_only=True):
 
 
 class StreamRequest(GenerateRequest, kw_only=True):
+    read_if: ClassVar[ReadIf] = {"stream": where("stream", True)}
+
     @property
     def is_streamed(self) -> bool:
         return True
 
 
 class CompatRequest(GenerateRequest, kw_only=True):
+    read_if: ClassVar[ReadIf] = {}
+
     @property
     def is_streamed(self) -> bool:
         return self.stream

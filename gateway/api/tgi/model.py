@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from itertools import chain, pairwise
+from typing import ClassVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -11,6 +12,7 @@ from msgspec import Raw, Struct
 from gateway.access.caller import Caller
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Json
+from gateway.api.http.unread import ReadAs
 from gateway.api.shapes import MAX_STOPS
 from gateway.api.tgi.errors import tgi_error
 from gateway.api.tgi.generate import MAX_BEST_OF, GenerateRequest
@@ -48,6 +50,14 @@ class _Inputs(Struct):
     inputs: Raw
 
 
+class _ModelChoice(Struct):
+    adapter_id: str | None = None
+
+
+class _TokenizeRequest(GenerateRequest, kw_only=True):
+    read_as: ClassVar[ReadAs] = {"parameters": _ModelChoice}
+
+
 def has_inputs(body: bytes) -> bool:
     """Whether a body for /tokenize is TGI's. vLLM has a route of the same name."""
     with suppress(ValueError, RecursionError):
@@ -57,7 +67,7 @@ def has_inputs(body: bytes) -> bool:
 
 async def tokenize_inputs(fleet: Fleet, exchange: Exchange, caller: Caller) -> list[Json]:
     exchange.error_format = tgi_error
-    request, size = await exchange.parse(caller, GenerateRequest, lambda body, size: (body, size))
+    request, size = await exchange.parse(caller, _TokenizeRequest, lambda body, size: (body, size))
     job = Job(model=request.model_name, input=Texts([request.inputs]), size=size, prompt_parameter="prompt")
     model, prompt = await prompt_for(fleet, job, caller)
     # An embedder's prefix would shift every token's place.
