@@ -120,6 +120,12 @@ def test_tokens_shows_every_id_and_sets_control_tokens_apart():
     assert "characters_lost" in result.stdout
 
 
+@pytest.mark.parametrize("fields", [{"top_a": 1}, {"messages": [{"role": "user", "content": "Hi", "weight": 1}]}])
+def test_tokens_tells_of_a_field_that_it_does_not_read(tmp_path, fields):
+    write(tmp_path, "request.json", {"messages": user("Hi")} | fields)
+    assert "Notice: parameter_ignored" in run_command("tokens", "--messages", tmp_path / "request.json").stdout
+
+
 def test_tokens_reads_a_request_and_colours_a_terminal(tmp_path):
     write(tmp_path, "request.json", {"model": "chat", "messages": user("What is the capital of France?")})
     env = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
