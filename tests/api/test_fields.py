@@ -40,6 +40,7 @@ from tests.support.scripted_pooler import ScriptedPooler
 from tests.support.vision import SeeingEngine, as_url, picture, vision_folder
 
 pytestmark = pytest.mark.full
+SECONDS = float(os.environ.get("GATEWAY_SEARCH_SECONDS", 0))
 
 # It has a place for all that a conversation can hold, so whatever does not reach the engine was lost in the gateway.
 TEMPLATE = r"""
@@ -189,6 +190,10 @@ MOOT = {
     "tool_choice.disable_parallel_tool_use": r"'type': '(tool|none)'",
     r"tools\b.*|parallel_tool_calls": r"tool_choice.*'none'",
     r"top_n|max_tokens_per_doc|(parameters\.)?truncate.*": r"\('(documents|inputs?)',",  # the input is short
+    # A reply that must be a call has no answer to constrain.
+    r"response_format.*|text.*|structured_outputs.*|guided_.*|output_(config.)?format.*": (
+        r"tool_choice.*'(required|any|tool|function|custom)'"
+    ),
     # TGI's own rules:
     "parameters.do_sample": "temperature|top_[kp]",
     "parameters.details": "decoder_input_details",
@@ -332,10 +337,10 @@ def test_no_field_is_dropped_in_silence(search, name):
     assert not dropped, "\n".join(sorted(dropped))
 
 
+@pytest.mark.timeout(SECONDS + 420)
 def test_no_field_silences_another(search):
-    seconds = float(os.environ.get("GATEWAY_SEARCH_SECONDS", 0))
-    seed = random.randrange(2**32) if seconds else 0
-    chance, deadline, rounds, found = random.Random(seed), time.monotonic() + seconds, 0, set()
+    seed = random.randrange(2**32) if SECONDS else 0
+    chance, deadline, rounds, found = random.Random(seed), time.monotonic() + SECONDS, 0, set()
 
     def with_effect(name):
         while True:
