@@ -188,7 +188,14 @@ ROUTES = {
 # A field, and what else in a request already gives the client what that field asks for.
 MOOT = {
     "tool_choice.disable_parallel_tool_use": r"'type': '(tool|none)'",
-    r"tools\b.*|parallel_tool_calls": r"tool_choice.*'none'",
+    r"tools\b.*|parallel_tool_calls": r"tool_choice.*'(none|allowed_tools)'",
+    # Two names for one thing, with the same value:
+    "max_(completion_)?tokens|messages.reasoning(_content)?": "max_(completion_)?tokens|'reasoning(_content)?'",
+    "output_config.effort": "'thinking'",
+    # The model then writes no stop string, no second call, or no reasoning:
+    "(parameters.)?stop(_sequences)?|.*parallel_tool.*": "schema|json|regex|choice|grammar|'stop|parallel_tool",
+    "thinking.*|.*effort|max_reasoning_tokens": "'(none|minimal|assistant|add_generation_prompt)'",
+    r".*[._]id": "'(content|role)'",  # the template shows a call's id only beside one text
     r"top_n|max_tokens_per_doc|(parameters\.)?truncate.*": r"\('(documents|inputs?)',",  # the input is short
     # A reply that must be a call has no answer to constrain.
     r"response_format.*|text.*|structured_outputs.*|guided_.*|output_(config.)?format.*": (
@@ -235,7 +242,8 @@ class Search:
         documents = re.findall(r"^(?:data: )?([{\[][^D].*)", response.text, re.MULTILINE)
         reply = _VARYING.sub("", json.dumps([json.loads(each, object_hook=without_echo) for each in documents]))
         if "data: " in response.text and "generated_text" not in reply:  # chance decides which tokens share an event
-            reply = str(sorted(set(re.findall(r'"(\w+)":', reply))))
+            texts = re.findall(r'(?:text|content|delta|arguments|thinking|partial_json)": "((?:[^"\\]|\\.)*)"', reply)
+            reply = str(sorted(set(re.findall(r'"(\w+)":', reply))) + sorted("".join(texts)))
         sent = sorted(json.dumps(each) for engine in self._engines for each in engine.requests)
         return Outcome(response.status_code, notices, reply, sent)
 
@@ -260,7 +268,7 @@ class Search:
         # A route that counts owes the same prompt as the route that generates, and nothing else.
         old, new = (self.outcome(ROUTES[route.counts_for], edits) for edits in (before, (*before, edit)))
         counts = {len(json.loads(each.sent[0])["prompt"]) for each in (old, new) if len(each.sent) == 1}
-        return old == new or (len(counts) > 1 and old.status == new.status)
+        return (old == new and old.status == 200) or (len(counts) > 1 and old.status == new.status)
 
     def dropped_values(self, name, case):
         route = ROUTES[name]
@@ -279,6 +287,11 @@ class Search:
 
 def scenes_of(route):
     return [tuple(((field,), value) for field, value in scene.items()) for scene in ({}, *route.scenes)]
+
+
+def overlap(one, other):
+    """Whether they are the same field, or one is inside the other."""
+    return all(a == b for a, b in zip(one.path, other.path, strict=False))
 
 
 def is_moot(case, others):
@@ -365,7 +378,7 @@ def test_no_field_silences_another(search):
         route, drawn = ROUTES[name], [with_effect(name) for _ in range(chance.randint(2, 8))]
         case, edit = drawn.pop()
         others = [
-            (c, e) for c, e in drawn if c.path != case.path and search.outcome(route, (*c.setup, e)).is_served_whole
+            (c, e) for c, e in drawn if not overlap(c, case) and search.outcome(route, (*c.setup, e)).is_served_whole
         ]
         if (
             not silences(route, others, case, edit)

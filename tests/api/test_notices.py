@@ -79,6 +79,16 @@ class TestAnOrdinaryToolLoopHasNoNotice:
             assert notices_of(client.with_raw_response.create(messages=messages, **request)) is None
 
 
+@pytest.mark.parametrize(
+    ("thinking", "effort", "is_ignored"),
+    [("adaptive", "none", True), ("disabled", "high", True), ("disabled", "none", False), ("adaptive", "high", False)],
+)
+def test_thinking_and_an_effort_that_contradict_have_a_notice(gateway, thinking, effort, is_ignored):
+    fields = {"thinking": {"type": thinking}, "output_config": {"effort": effort}}
+    notices = notices_of(gateway.post("/v1/messages", messages=user("Hi"), max_tokens=9, **fields))
+    assert ("parameter_ignored" in (notices or "")) == is_ignored
+
+
 def test_the_schema_of_hugging_faces_client_is_enforced(gateway, engine):
     engine.say('{"fruit": "plum"}')
     client = InferenceClient(gateway.url, token="none")

@@ -14,6 +14,7 @@ from gateway.api.protocol import GenerationBody, Reply
 from gateway.api.shapes import MAX_MESSAGES, MAX_TOOLS, StopStrings, ToolName, conversation_of
 from gateway.fleet.fleet import Fleet
 from gateway.pipeline.counting import prompt_for
+from gateway.prompt.effort import NO_REASONING
 from gateway.types.conversation import Tool
 from gateway.types.errors import invalid
 from gateway.types.generation import Sampling
@@ -60,6 +61,12 @@ class _OutputConfig(Struct, frozen=True):
     format: _Format | None = None
 
 
+def _effort_fits_thinking(request: Json) -> bool:
+    """If one of them turns reasoning off and the other on, it is off."""
+    effort, thinking = request["output_config"].get("effort"), request.get("thinking")
+    return not (effort and thinking) or (effort in NO_REASONING) == (thinking["type"] == "disabled")
+
+
 class CountRequest(GenerationBody, kw_only=True):
     api = "Messages"
     ignored = (
@@ -69,9 +76,7 @@ class CountRequest(GenerationBody, kw_only=True):
     read_as: ClassVar[ReadAs] = {"tools": {None: _Tool, "custom": _Tool}}
     read_if: ClassVar[ReadIf] = {
         "output_format": lambda request: not (request.get("output_config") or {}).get("format"),
-        "output_config": lambda request: (
-            not (request["output_config"].get("effort") and (request.get("thinking") or {}).get("type") == "disabled")
-        ),
+        "output_config": _effort_fits_thinking,
     }
     refused: ClassVar[dict[str, tuple[object, str]]] = {
         "container": (None, "the gateway runs no code"),
