@@ -243,7 +243,7 @@ class Search:
         reply = _VARYING.sub("", json.dumps([json.loads(each, object_hook=without_echo) for each in documents]))
         if "data: " in response.text and "generated_text" not in reply:  # chance decides which tokens share an event
             texts = re.findall(r'(?:text|content|delta|arguments|thinking|partial_json)": "((?:[^"\\]|\\.)*)"', reply)
-            reply = str(sorted(set(re.findall(r'"(\w+)":', reply))) + sorted("".join(texts)))
+            reply = str(sorted(set(re.findall(r'"\w+": (?:true|false)?', reply))) + sorted("".join(texts)))
         sent = sorted(json.dumps(each) for engine in self._engines for each in engine.requests)
         return Outcome(response.status_code, notices, reply, sent)
 
