@@ -102,6 +102,8 @@ def make_prompts(job: ResolvedJob, model: ChatModel, limit: PromptLimit) -> Iter
             names = None if job.tool_choice.mode == "auto" else job.callable_tools
             prompt = prompter.reencoded(prompter.continued(prompt, [], opening_for(prompter, prompt, names)))
             prompt = replace(prompt, in_reasoning=False, may_reason=False)
+        if prompter.template and not job.client_variables <= prompter.template.variables:
+            prompt = prompt.with_notice("parameter_ignored")
         return prompt if is_exact else prompt.with_notice("effort_adjusted")
 
     if job.trim_history and (length := model.context_length):
