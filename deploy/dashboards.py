@@ -322,5 +322,21 @@ def truncation() -> Json:
             {BACKEND_LEGEND: rate(mismatches, by=BACKEND)},
         ),
     ]
-    rows = [what_to_change(), headline, where, why, lengths, tokenization]
+    turns = "history_turns_total"
+    exact = [
+        graph(
+            "Exact turns",
+            "Share of the replies in histories that reached the model in the ids that it wrote.",
+            "percentunit",
+            {"{{model}}": share(rate(turns, 'result="exact"', "model"), rate(turns, by="model"))},
+        ),
+        graph(
+            "Turns written anew, by reason",
+            "The template rendered these. docs/turns.md explains each reason.",
+            "ops",
+            {"{{model}}: {{result}}": rate(turns, 'result!="exact"', "model, result") + " > 0"},
+            stacked=True,
+        ),
+    ]
+    rows = [what_to_change(), headline, where, why, lengths, tokenization, exact]
     return dashboard("truncation", "truncation and tokenization", rows)

@@ -1,8 +1,9 @@
 """What a client protocol provides: a request that becomes a Job, and a Reply that writes Updates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -13,10 +14,12 @@ from gateway.api.http.parsing import Body
 from gateway.api.http.wire import error_body, event, to_json
 from gateway.fleet.fleet import Fleet
 from gateway.pipeline.run import run_job
+from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 from gateway.types.job import Job, Usage
 from gateway.types.update import Update
 
+T = TypeVar("T")
 _INLINE_BYTES = 2**22  # a request that holds more may have a reply that takes milliseconds to write
 
 
@@ -47,13 +50,13 @@ class GenerationBody(Body):
     def to_job(self, size: int) -> Job:
         raise NotImplementedError
 
-    def new_reply(self, request_id: str) -> Reply:
+    def new_reply(self, record: RequestRecord) -> Reply:
         raise NotImplementedError
 
 
 async def serve_generation(shape: type[GenerationBody], fleet: Fleet, exchange: Exchange, caller: Caller) -> object:
-    reply_id = caller.record.reply_id
-    job, reply = await exchange.parse(caller, shape, lambda body, size: (body.to_job(size), body.new_reply(reply_id)))
+    record = caller.record
+    job, reply = await exchange.parse(caller, shape, lambda body, size: (body.to_job(size), body.new_reply(record)))
     return await ending_of(job, reply, await run_for(job, reply, fleet, exchange, caller), caller)
 
 
@@ -63,7 +66,11 @@ async def ending_of(job: Job, reply: Reply, updates: list[Update], caller: Calle
     if not job.streamed:
         caller.record.headers |= reply.headers(usage)
     write = partial(reply.last_events, usage) if job.streamed else lambda: Raw(to_json(reply.whole(updates, usage)))
-    return await caller.run(write, inline=caller.held_bytes <= _INLINE_BYTES)
+    return await written(write, caller)
+
+
+def written(write: Callable[[], T], caller: Caller) -> Awaitable[T]:
+    return caller.run(write, inline=caller.held_bytes <= _INLINE_BYTES)
 
 
 def run_for(job: Job, reply: Reply, fleet: Fleet, exchange: Exchange, caller: Caller) -> Awaitable[list[Update]]:

@@ -1,5 +1,6 @@
 """The `gateway` command. Each command imports what it needs, so that `check` and `--help` answer at once."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -124,15 +125,28 @@ def check(path: Path) -> None:
 @_model_options
 @click.option("--system", help="A system message to go before TEXT.")
 @click.option("--messages", type=_FILE, metavar="FILE", help="A JSON list of messages, or a chat request.")
-def tokens(text: str | None, path: Path | None, system: str | None, messages: Path | None, **flags: str | None) -> None:
+@click.option("--server", metavar="URL", help="Ask this running gateway, with the key in $GATEWAY_API_KEY.")
+def tokens(
+    text: str | None,
+    path: Path | None,
+    system: str | None,
+    messages: Path | None,
+    server: str | None,
+    **flags: str | None,
+) -> None:
     """Show the tokens that a model gets for a user's TEXT, or for a conversation."""
-    from gateway.cli.tokens import show_tokens
+    from gateway.cli.tokens import request_fields, show_served_tokens, show_tokens
 
-    name = flags.pop("model") if path else None
+    fields, name = request_fields(text, system, messages), flags.pop("model") if path or server else None
+    if server:
+        if path or any(flags.values()):
+            raise SetupError("--server takes only --model, since that gateway has its own configuration")
+        show_served_tokens(server, os.environ.get("GATEWAY_API_KEY"), name, fields)
+        return
     if path:
         _refuse_beside_file(flags)
     config = load_config(path) if path else Config(models=tuple(_chosen_models(None, flags)))
-    show_tokens(config, name, text=text, system=system, messages_file=messages)
+    show_tokens(config, name, fields)
 
 
 def _chosen_models(path: Path | None, flags: dict[str, str | None]) -> list[ModelConfig]:

@@ -1,16 +1,19 @@
 """`gateway tokens`: what the model gets for a conversation, each token over its id."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
 
+import httpx
+import msgspec
+from msgspec import Struct
 from rich.cells import cell_len
 from rich.text import Text
 
 from gateway.access.caller import Caller, Resources
-from gateway.api.http.parsing import convert, decode
-from gateway.api.openai.tokens import TokenizeRequest
+from gateway.api.http.parsing import Json, convert, decode
+from gateway.api.openai.tokens import TokenizeRequest, token_names
 from gateway.cli.terminal import new_console, visible
 from gateway.config.schema import Config
 from gateway.fleet.names import Names, placed_by
@@ -19,19 +22,23 @@ from gateway.model.files import read_text
 from gateway.pipeline.counting import prompt_on
 from gateway.prompt.load import load_tokenizer
 from gateway.prompt.prompter import Prompter
-from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError, SetupError
-from gateway.types.prompt import Prompt
 
 _TEXT_STYLES = ("cyan", "green", "yellow", "blue")
 _CONTROL_STYLE = "bold reverse magenta"
 
 
-def show_tokens(
-    config: Config, name: str | None, *, text: str | None, system: str | None, messages_file: Path | None
-) -> None:
+class _Tokens(Struct, frozen=True):
+    """As /tokenize gives them."""
+
+    tokens: list[int]
+    token_texts: list[str]
+    control_ids: frozenset[int]
+
+
+def show_tokens(config: Config, name: str | None, fields: Json) -> None:
     names = Names(config.models, config.aliases)
     name, choices = name or names.only(None), ", ".join(names.allowed(None))
     if name is None:
@@ -40,37 +47,67 @@ def show_tokens(
         raise SetupError(f"The file has no model named {name}. It has: {choices}")
     record = RequestRecord("tokens")
     try:
-        job = _request(text, system, messages_file, record).to_job(0)
+        job = TokenizeRequest.read(fields, record.notify, ignores_unknown=True).to_job(0)
         target = names.resolve(name, None, placed_by(job.input, by_opening=not config.turns.keep))[0]
         model = next(model for model in config.models if model.name == target.model)
         tokenizer, kind = load_tokenizer(model, serving=False), f" for {visible(target.name)}" if target.alias else ""
-        if text is not None and system is None and not (isinstance(tokenizer, Prompter) and tokenizer.template):
+        if (text := _lone_text(fields)) is not None and not (isinstance(tokenizer, Prompter) and tokenizer.template):
             job = TokenizeRequest(prompt=text).to_job(0)
             kind = kind if tokenizer.files.pooler else " (as a completion: the model has no chat template)"
         caller = Caller(None, record, Resources(metrics := Metrics()))
         prompt = asyncio.run(prompt_on(served_model(model, tokenizer, metrics, 1), target, job, caller))
     except ApiError as error:
         raise SetupError(visible(error.message)) from None
+    turns = None
+    if record.turns and config.turns.keep and job.exact_turns:
+        turns = "written by the template. A running gateway uses the ids that it kept, which --server shows"
+    tokens = convert({"tokens": prompt.ids, **token_names(prompt.ids, tokenizer)}, _Tokens)
+    _show(tokens, kind, sorted(record.notices), turns)
 
+
+def show_served_tokens(url: str, key: str | None, name: str | None, fields: Json) -> None:
+    """Only a running gateway knows the turns that it has kept."""
+    body = fields | {"return_token_strs": True} | ({"model": name} if name else {})
+    address = url.rstrip("/").removesuffix("/v1") + "/tokenize"
+    try:
+        reply = httpx.post(address, json=body, headers={"authorization": f"Bearer {key}"} if key else {}, timeout=60)
+        if reply.status_code != 200:
+            raise SetupError(f"{visible(address)} answered {reply.status_code}: {visible(reply.text[:500])}")
+        tokens = msgspec.json.decode(reply.content, type=_Tokens)
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, msgspec.MsgspecError) as error:
+        raise SetupError(f"{visible(address)} gave no tokens: {visible(str(error))}") from None
+    notices = reply.headers.get_list("x-gateway-notice", split_commas=True)
+    _show(tokens, "", notices, reply.headers.get("x-gateway-turns"))
+
+
+def _show(tokens: _Tokens, kind: str, notices: Sequence[str], turns: str | None) -> None:
     console = new_console()
-    for pieces, ids in _rows(tokenizer, prompt, console.width):
+    for pieces, ids in _rows(tokens, console.width):
         console.print(Text("\n").join([pieces, ids]), soft_wrap=True)
-    controls = len(tokenizer.encoder.control_ids(prompt.ids))
-    console.print(f"\n{len(prompt.ids):,} tokens{kind}. Control tokens, with ids in brackets: {controls:,}.")
-    for notice in sorted(record.notices):
-        console.print(f"Notice: {notice}", style="yellow")
+    controls = sum(id_ in tokens.control_ids for id_ in tokens.tokens)
+    console.print(f"\n{len(tokens.tokens):,} tokens{kind}. Control tokens, with ids in brackets: {controls:,}.")
+    if turns:
+        console.print(f"The model's own turns: {visible(turns)}.")
+    for notice in notices:
+        console.print(f"Notice: {visible(notice)}", style="yellow")
 
 
-def _request(
-    text: str | None, system: str | None, messages_file: Path | None, record: RequestRecord
-) -> TokenizeRequest:
+def _lone_text(fields: Json) -> str | None:
+    match fields.get("messages"):
+        case [{"role": "user", "content": str(text)}]:
+            return text
+    return None
+
+
+def request_fields(text: str | None, system: str | None, messages_file: Path | None) -> Json:
     if messages_file is not None:
         if text is not None or system is not None:
             raise SetupError("Give either a file of messages or a text, not both")
         try:
             saved = decode(read_text(messages_file))
             fields = saved if isinstance(saved, dict) else {"messages": saved}
-            return TokenizeRequest.read(fields, record.notify, ignores_unknown=True)
+            TokenizeRequest.read(fields, lambda *_: None, ignores_unknown=True)  # so that an error names the file
+            return fields
         except ApiError as error:
             raise SetupError(f"{messages_file}: {visible(error.message)}") from None
     if text is None:
@@ -80,24 +117,21 @@ def _request(
     except UnicodeEncodeError:
         raise SetupError("The text is not UTF-8") from None
     instructions = [] if system is None else [{"role": "system", "content": system}]
-    return convert({"messages": [*instructions, {"role": "user", "content": text}]}, TokenizeRequest)
+    return {"messages": [*instructions, {"role": "user", "content": text}]}
 
 
-def _rows(tokenizer: ModelTokenizer, prompt: Prompt, width: int) -> Iterator[tuple[Text, Text]]:
+def _rows(tokens: _Tokens, width: int) -> Iterator[tuple[Text, Text]]:
     """A row ends where the screen or the prompt's line does."""
-    control_ids = set(tokenizer.encoder.control_ids(prompt.ids))
     pieces, ids, used = Text(), Text(), 0
-    for id_, style in zip(prompt.ids, cycle(_TEXT_STYLES)):
-        data = tokenizer.vocabulary.bytes_of(id_)
-        # A token may hold part of a character.
-        piece = visible(data.decode(errors="backslashreplace")).replace(" ", "␣")
-        number, style = (f"[{id_}]", _CONTROL_STYLE) if id_ in control_ids else (str(id_), style)
+    for id_, text, style in zip(tokens.tokens, tokens.token_texts, cycle(_TEXT_STYLES)):
+        piece = visible(text).replace(" ", "␣")
+        number, style = (f"[{id_}]", _CONTROL_STYLE) if id_ in tokens.control_ids else (str(id_), style)
         cell = 1 + max(cell_len(piece), len(number))
         if used and used + cell > width:
             yield pieces, ids
             pieces, ids, used = Text(), Text(), 0
         pieces.append(piece, style).append(" " * (cell - cell_len(piece)))
-        ids.append(number.ljust(cell), "magenta" if id_ in control_ids else "dim")
-        used = width if data.endswith(b"\n") else used + cell
+        ids.append(number.ljust(cell), "magenta" if id_ in tokens.control_ids else "dim")
+        used = width if text.endswith("\n") else used + cell
     if used:
         yield pieces, ids

@@ -119,6 +119,8 @@ class ChoiceWriter:
         assert self._stream is not None
         job, logprobs = request.job, request.sampling.logprobs
         prompt_ids = None if request.spent else self._stream.respelt_ids or request.ids
+        if not request.spent:
+            self._record.prompt_length = self._stream.prompt_tokens
         self._first_token_at = time.monotonic()
         self._output = OutputProcessor(
             index, prompter, self._parsing, logprobs, prompt_ids, job.stop_loops, request.spent, job

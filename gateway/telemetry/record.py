@@ -34,6 +34,7 @@ class RequestRecord(Struct):
     status: int = 200
     error: str | None = None
     usage: Usage = field(default_factory=Usage)
+    prompt_length: int = 0  # with its images, for a stream that tells it before `usage` is counted
     failovers: int = 0
     finish_reasons: list[str] = field(default_factory=list)
     truncation: object = None

@@ -239,6 +239,7 @@ class Search:
         assert response.status_code not in (424, 500, 502, 503), (path, body, response.text)
         late = re.findall(r"^: x-gateway-notice: (.*)", response.text, re.MULTILINE)
         notices = frozenset(re.findall(r"\w+", " ".join([response.headers.get("x-gateway-notice", ""), *late])))
+        notices |= set(re.findall("off", response.headers.get("x-gateway-turns", "")))
         documents = re.findall(r"^(?:data: )?([{\[][^D].*)", response.text, re.MULTILINE)
         reply = _VARYING.sub("", json.dumps([json.loads(each, object_hook=without_echo) for each in documents]))
         if "data: " in response.text and "generated_text" not in reply:  # chance decides which tokens share an event

@@ -17,7 +17,7 @@ from PIL import Image
 
 from tests.support.engines import text_of
 from tests.support.needs import SMOLLM2
-from tests.support.process import Gateway, wait_until
+from tests.support.process import Gateway, stream_events, wait_until
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.vision import SHOWN, TEMPLATE, SeeingEngine, as_url, linked, opened, picture, turn, vision_folder
 
@@ -124,6 +124,14 @@ def test_a_typed_placeholder_stays_text(site, typed):
     site.gateway.chat(messages=[turn(typed, RED, typed)])
     assert f"user\n{typed}{SHOWN}{typed}<|im_end|>" in site.first.last_prompt
     assert site.first.requests[-1]["token_ids"].count(site.first.tokenizer.token_to_id("<image>")) == 1
+
+
+def test_message_start_counts_the_prompt_with_its_images(site):
+    image = {"type": "image", "source": {"type": "base64", "data": as_url(RED).partition(",")[2]}}
+    request = {"messages": [{"role": "user", "content": [image]}], "max_tokens": 9}
+    start = stream_events(site.gateway.post("/v1/messages", stream=True, **request))[0]
+    counted = site.gateway.post("/v1/messages/count_tokens", **request).json()
+    assert start["message"]["usage"]["input_tokens"] == counted["input_tokens"]
 
 
 def test_images_follow_their_messages_when_those_are_merged(site):

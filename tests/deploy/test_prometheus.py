@@ -66,6 +66,8 @@ def send_mixed_traffic(gateway, engine, prometheus):
     assert gateway.post(messages=user(" word" * 9000)).status_code == 400
     assert gateway.post(temperature=9).status_code == 400
     gateway.client.embeddings.create(model="vectors", input=LONG)
+    for said in ("Hello there.", "Hello, here."):
+        gateway.post(messages=[*user("Hi"), {"role": "assistant", "content": said}, *user("Why?")])
 
     engine.say('{"names": ["a", "b", "c"', ends=False)
     gateway.chat(max_tokens=5, response_format={"type": "json_object"})

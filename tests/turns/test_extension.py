@@ -1,5 +1,7 @@
 """The invariant: a turn extends the last one, id for id, or the reply says why not."""
 
+import json
+import os
 import random
 from contextlib import ExitStack
 
@@ -7,7 +9,7 @@ import anthropic
 import pytest
 
 from tests.formats.families import CALLS, folder_for, source
-from tests.support.process import Gateway, one_model, user
+from tests.support.process import Gateway, one_model, run_command, user
 from tests.support.replies import notices_of
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.tgi_server import TgiServer
@@ -218,3 +220,13 @@ def test_tgi_gets_the_models_own_text_and_says_where_that_cannot_give_its_ids(qw
     talk.ask()
     assert (talk.extends, talk.turns) == (False, "0/2; backend")
     assert talk.prompt == counted == engine.shard_inputs[-1]
+
+
+def test_the_tokens_command_shows_what_a_running_gateway_would_send(qwen, tmp_path):
+    talk = _after(qwen, CALL, "Command").answer()
+    (saved := tmp_path / "request.json").write_text(json.dumps(talk.body()))
+    env = os.environ | {"GATEWAY_API_KEY": "ann-0123456789abcdef"}
+    shown = run_command("tokens", "--server", f"{qwen.gateway.url}/v1", "--messages", saved, env=env).stdout
+    talk.ask()
+    assert f"\n{len(talk.prompt):,} tokens." in shown
+    assert "The model's own turns: 1/1." in shown

@@ -15,6 +15,7 @@ from gateway.api.shapes import MAX_MESSAGES, MAX_TOOLS, StopStrings, ToolName, c
 from gateway.fleet.fleet import Fleet
 from gateway.pipeline.counting import prompt_for
 from gateway.prompt.effort import NO_REASONING
+from gateway.telemetry.record import RequestRecord
 from gateway.types.conversation import Tool
 from gateway.types.errors import invalid
 from gateway.types.generation import Sampling
@@ -61,6 +62,10 @@ class _OutputConfig(Struct, frozen=True):
     format: _Format | None = None
 
 
+class _Diagnostics(Struct):
+    previous_message_id: str | None = None
+
+
 def _effort_fits_thinking(request: Json) -> bool:
     """If one of them turns reasoning off and the other on, it is off."""
     effort, thinking = request["output_config"].get("effort"), request.get("thinking")
@@ -71,7 +76,7 @@ class CountRequest(GenerationBody, kw_only=True):
     api = "Messages"
     ignored = (
         *("metadata", "cache_control", "service_tier", "speed"),
-        *("inference_geo", "diagnostics", "context_management"),
+        *("inference_geo", "context_management"),
     )
     read_as: ClassVar[ReadAs] = {"tools": {None: _Tool, "custom": _Tool}}
     read_if: ClassVar[ReadIf] = {
@@ -99,6 +104,8 @@ class CountRequest(GenerationBody, kw_only=True):
     top_k: TopK | None = None
     chat_template_kwargs: Json | None = None
     trim_history: bool = False
+    exact_turns: bool = True
+    diagnostics: _Diagnostics | None = None
     stop_loops: bool | None = None
 
     def to_job(self, size: int) -> Job:
@@ -125,6 +132,9 @@ class CountRequest(GenerationBody, kw_only=True):
             reasoning_effort=effort,
             max_reasoning_tokens=self.thinking.budget_tokens if self.thinking else None,
             trim_history=self.trim_history,
+            exact_turns=self.exact_turns,
+            is_comparable=True,
+            compare_with=self.diagnostics.previous_message_id if self.diagnostics else None,
             notices=self._notices(),
             schema_parameter="output_config.format",
         )
@@ -166,8 +176,8 @@ class CountRequest(GenerationBody, kw_only=True):
 class MessagesRequest(CountRequest, kw_only=True):
     max_tokens: TokenLimit
 
-    def new_reply(self, request_id: str) -> Reply:
-        return MessageReply(request_id, self.model, self.stop_sequences or [])
+    def new_reply(self, record: RequestRecord) -> Reply:
+        return MessageReply(record, self.model, self.stop_sequences or [])
 
 
 async def count_tokens(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:

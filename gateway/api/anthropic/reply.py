@@ -9,19 +9,26 @@ from gateway.api.anthropic.errors import anthropic_error
 from gateway.api.http.parsing import Json, decode, require_shallow
 from gateway.api.http.wire import event
 from gateway.api.protocol import Reply
+from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 from gateway.types.job import Usage
+from gateway.types.turn import Comparison
 from gateway.types.update import CallArguments, CallStart, Finish, Part, Reasoning, Text, Update
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
 # For each kind of part: the type of its delta, and the field that has its text.
 _DELTAS = {Text: ("text_delta", "text"), Reasoning: ("thinking_delta", "thinking")}
 _ARGUMENTS = ("input_json_delta", "partial_json")
+_MISS_REASONS = {part: f"{part}_changed" for part in ("model", "system", "tools", "messages")} | {
+    "not_found": "previous_message_not_found",
+    **dict.fromkeys(("unavailable", "effort", "variables"), "unavailable"),  # Anthropic has no name for the last two
+}
 
 
 class MessageReply(Reply):
-    def __init__(self, request_id: str, model: str, stop_sequences: list[str]) -> None:
-        self._head = {"id": f"msg_{request_id}", "type": "message", "role": "assistant", "model": model}
+    def __init__(self, record: RequestRecord, model: str, stop_sequences: list[str]) -> None:
+        self._record = record
+        self._head = {"id": f"msg_{record.reply_id}", "type": "message", "role": "assistant", "model": model}
         self._stop_sequences = stop_sequences
         self._has_begun = False
         self._index = -1  # of the open block
@@ -32,7 +39,12 @@ class MessageReply(Reply):
         (update,) = updates
         assert update.finish is not None
         content = [_whole_block(list(parts)) for _, parts in groupby(update.parts, _block_key)]
-        return self._head | {"content": content} | self._ending_of(update.finish) | {"usage": _usage(usage)}
+        return self._message(content, usage) | self._ending_of(update.finish)
+
+    def _message(self, content: list[Json], usage: Usage) -> Json:
+        message = self._head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
+        comparison = self._record.comparison
+        return message | {"diagnostics": _diagnostics(comparison)} if comparison else message
 
     def events(self, update: Update) -> bytes:
         return b"".join(self._events(update))
@@ -40,9 +52,7 @@ class MessageReply(Reply):
     def _events(self, update: Update) -> Iterator[bytes]:
         if not self._has_begun:
             self._has_begun = True
-            usage = _usage(Usage(prompt_tokens=update.prompt_tokens or len(update.prompt_ids or ())))
-            unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-            yield _event("message_start", message=self._head | unfinished)
+            yield _event("message_start", message=self._message([], Usage(prompt_tokens=self._record.prompt_length)))
         for part in update.parts:
             if (key := _block_key(part)) != self._open:
                 yield from self._close_block()
@@ -110,6 +120,13 @@ def _input_of(arguments: str) -> Json:
             require_shallow(value, "input")
             return value
     return {INVALID_JSON: arguments}
+
+
+def _diagnostics(comparison: Comparison) -> Json | None:
+    if comparison.change is None:
+        return None
+    missed = {"cache_missed_input_tokens": comparison.missed_tokens} if comparison.missed_tokens else {}
+    return {"cache_miss_reason": {"type": _MISS_REASONS[comparison.change], **missed}}
 
 
 def _usage(usage: Usage) -> Json:

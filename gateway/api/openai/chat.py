@@ -11,9 +11,10 @@ from gateway.api.http.wire import one_line
 from gateway.api.openai.messages import ChatMessages, read_messages
 from gateway.api.openai.parameters import Choices, Parameters, answer_schema
 from gateway.api.openai.tools import ToolChoiceFields, ToolChoiceParameter, ToolFields, choose_tools, read_tools
-from gateway.api.openai.wire import ChoicesReply, ending, logprob_body
+from gateway.api.openai.wire import ChoicesReply, ending, logprob_body, token_fields
 from gateway.api.protocol import Reply
 from gateway.api.shapes import Alternatives, conversation_of, read_tgi_schema
+from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import invalid
 from gateway.types.generation import Schema
 from gateway.types.job import Job, Usage
@@ -80,6 +81,7 @@ class ChatRequest(Parameters, kw_only=True):
     unfinished_ids: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
     max_reasoning_tokens: ReasoningLimit | None = None
     trim_history: bool = False
+    exact_turns: bool = True
     return_token_ids: bool = False
 
     def to_job(self, size: int) -> Job:
@@ -111,11 +113,12 @@ class ChatRequest(Parameters, kw_only=True):
             reasoning_effort=self.reasoning_effort,
             max_reasoning_tokens=self.max_reasoning_tokens,
             trim_history=self.trim_history,
+            exact_turns=self.exact_turns,
         )
         return self.extend(job)
 
-    def new_reply(self, request_id: str) -> Reply:
-        return _ChatReply(request_id, self)
+    def new_reply(self, record: RequestRecord) -> Reply:
+        return _ChatReply(record.reply_id, self)
 
 
 class _ChatReply(ChoicesReply):
@@ -166,7 +169,7 @@ class _ChatReply(ChoicesReply):
         return self.chunk(opening, **self._prompt_ids(first)) + b"".join(map(self.chunk, others))
 
     def _ids(self, update: Update) -> Json:
-        return {"token_ids": update.ids} if self._with_ids else {}
+        return token_fields(update) if self._with_ids else {}
 
     def _prompt_ids(self, first: Update) -> Json:
         return {"prompt_token_ids": first.prompt_ids} if self._with_ids else {}

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from gateway.api.http.parsing import Json, convert
 from gateway.api.openai.parameters import MAX_CHOICES, Choices, Parameters
-from gateway.api.openai.wire import ChoicesReply, ending, token_text
+from gateway.api.openai.wire import ChoicesReply, ending, token_fields, token_text
 from gateway.api.protocol import Reply
 from gateway.api.shapes import Alternatives
+from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import invalid, unsupported
 from gateway.types.job import Job, Texts
 from gateway.types.update import Text, TokenLogprob, Update
@@ -60,8 +61,8 @@ class CompletionRequest(Parameters, kw_only=True):
         )
         return self.extend(job)
 
-    def new_reply(self, request_id: str) -> Reply:
-        return _CompletionsReply(request_id, self)
+    def new_reply(self, record: RequestRecord) -> Reply:
+        return _CompletionsReply(record.reply_id, self)
 
 
 def _prompts(prompt: str | list[Any]) -> list[str | list[int]]:
@@ -99,7 +100,7 @@ class _CompletionsReply(ChoicesReply):
             update = self._echoed(update)
         text = "".join([part.text for part in update.parts if isinstance(part, Text)])
         choice = {"index": update.choice, "text": text, "logprobs": self._logprobs(update)} | ending(update)
-        return choice | {"token_ids": update.ids, "prompt_token_ids": update.prompt_ids} if self._with_ids else choice
+        return choice | token_fields(update) | {"prompt_token_ids": update.prompt_ids} if self._with_ids else choice
 
     def events(self, update: Update) -> bytes:
         has_news = update.parts or update.logprobs or update.finish or update.prompt or self._with_ids

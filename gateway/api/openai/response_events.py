@@ -12,6 +12,7 @@ from gateway.api.protocol import Reply
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 from gateway.types.job import Usage
+from gateway.types.turn import Comparison
 from gateway.types.update import CallArguments, CallStart, Finish, Part, Reasoning, Text, Update
 
 
@@ -25,6 +26,8 @@ _MESSAGE = _Kind("message", "msg", "response.output_text")
 _REASONING = _Kind("reasoning", "rs", "response.reasoning_text")
 _CALL = _Kind("function_call", "fc", "response.function_call_arguments")
 _CUSTOM_CALL = _Kind("custom_tool_call", "ctc", "response.custom_tool_call_input")
+_NO_MISS = {None: "cache_hit", "not_found": "comparison_response_not_found", "unavailable": "unavailable"}
+_MISS_REASONS = {"model": "model_changed", "tools": "tools_changed", "effort": "reasoning_effort_changed"}
 
 
 class _Item:
@@ -58,6 +61,8 @@ class _Item:
 
 
 class ResponseReply(Reply):
+    keeps_stream = True
+
     def __init__(self, record: RequestRecord, echoed_fields: Json, toolset: Toolset) -> None:
         self._record = record
         self._request_id = request_id = record.reply_id
@@ -182,6 +187,8 @@ class ResponseReply(Reply):
         if truncation:
             # At the top, the name `truncation` is taken by a parameter of OpenAI's.
             response["incomplete_details"] = {"reason": "max_output_tokens", "truncation": truncation}
+        if comparison := self._record.comparison:
+            response["prompt_cache_diagnostics"] = _diagnostics(comparison)
         response["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -200,6 +207,17 @@ class ResponseReply(Reply):
     def _take_events(self) -> bytes:
         events, self._events = self._events, []
         return b"".join(events)
+
+
+def _diagnostics(comparison: Comparison) -> Json:
+    if comparison.change is None or comparison.change in _NO_MISS:
+        return {"type": _NO_MISS[comparison.change]}
+    return {
+        "type": "cache_miss",
+        "reason": _MISS_REASONS.get(comparison.change, "input_changed"),
+        "cache_missed_tokens": comparison.missed_tokens,
+        "comparison_reusable_tokens": comparison.earlier_tokens,
+    }
 
 
 def _logprobs_field(kind: _Kind, logprobs: list[Json]) -> Json:

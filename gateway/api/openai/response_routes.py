@@ -3,18 +3,19 @@
 from functools import partial
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.api.http.exchange import SMALL_BODY_BYTES, Exchange
 from gateway.api.http.parsing import Json, convert
+from gateway.api.http.wire import to_json
 from gateway.api.openai.response_events import ResponseReply
 from gateway.api.openai.response_items import listed_items
 from gateway.api.openai.response_storage import ResponseStorage
 from gateway.api.openai.response_tools import Toolset
 from gateway.api.openai.responses import ResponseRequest
-from gateway.api.protocol import run_for
+from gateway.api.protocol import run_for, written
 from gateway.fleet.fleet import Fleet
 from gateway.types.errors import invalid, unsupported
 from gateway.types.job import Job
@@ -39,13 +40,13 @@ async def create_response(storage: ResponseStorage, fleet: Fleet, exchange: Exch
     if request.store and not storage.is_on:
         record.notify("response_not_stored")
     updates = await run_for(job, reply, fleet, exchange, caller)
-    whole = None if job.streamed else reply.whole(updates, record.usage)
+    whole = None if job.streamed else await written(partial(reply.whole, updates, record.usage), caller)
     if is_stored:  # before the client can know that the reply is complete
         response = reply.final(record.usage)
         if not (storage.is_on and await storage.save(record, response, input_, request.continue_final_message)):
             response["store"] = False
             record.notify("response_not_stored")
-    return whole or reply.last_events(record.usage)
+    return await written(lambda: Raw(to_json(whole)) if whole else reply.last_events(record.usage), caller)
 
 
 class _Retrieval(Struct):

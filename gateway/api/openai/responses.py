@@ -35,6 +35,10 @@ class _Reasoning(Struct):
     effort: ReasoningEffort | None = None
 
 
+class _CacheOptions(Struct):
+    comparison_response_id: str | None = None
+
+
 class ResponseRequest(Parameters, kw_only=True):
     api = "Responses"
     ignored = (*Parameters.ignored, "max_tool_calls", "client_metadata")
@@ -64,6 +68,8 @@ class ResponseRequest(Parameters, kw_only=True):
     continue_final_message: bool = False
     max_reasoning_tokens: ReasoningLimit | None = None
     trim_history: bool = False
+    exact_turns: bool = True
+    prompt_cache_options: _CacheOptions | None = None
     metadata: Json | None = None
     store: bool | None = None
 
@@ -100,6 +106,9 @@ class ResponseRequest(Parameters, kw_only=True):
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
             max_reasoning_tokens=self.max_reasoning_tokens,
             trim_history=self.trim_history or self.truncation == "auto",
+            exact_turns=self.exact_turns,
+            is_comparable=True,
+            compare_with=self.prompt_cache_options.comparison_response_id if self.prompt_cache_options else None,
             notices=toolset.notices,
             prompt_parameter="input",
             schema_parameter="text.format",

@@ -50,7 +50,9 @@ async def tokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
     request, job = await exchange.parse(caller, TokenizeRequest, lambda body, size: (body, body.to_job(size)))
     model, prompt = await prompt_for(fleet, job, caller)
     reply = {"count": prompt.length, "max_model_len": model.context_length, "tokens": prompt.ids, "token_strs": None}
-    return reply | (await caller.run(partial(_names, prompt.ids, model.tokenizer)) if request.return_token_strs else {})
+    return reply | (
+        await caller.run(partial(token_names, prompt.ids, model.tokenizer)) if request.return_token_strs else {}
+    )
 
 
 async def detokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
@@ -62,7 +64,7 @@ async def detokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
     if len(ids) > (most := model.prompt_limit(model.outer_window).tokens):
         raise invalid("tokens", f"at most {most} are allowed")
     reply: Json = {"prompt": await caller.run(partial(_text_of, ids, tokenizer))}
-    return reply | (await caller.run(partial(_names, ids, tokenizer)) if request.return_token_strs else {})
+    return reply | (await caller.run(partial(token_names, ids, tokenizer)) if request.return_token_strs else {})
 
 
 async def tokenizer_info(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
@@ -79,7 +81,7 @@ def _text_of(ids: list[int], tokenizer: ModelTokenizer) -> str:
     return tokenizer.vocabulary.text_of(tokenizer.from_ids(ids, "tokens").ids)
 
 
-def _names(ids: list[int], tokenizer: ModelTokenizer) -> Json:
+def token_names(ids: list[int], tokenizer: ModelTokenizer) -> Json:
     vocabulary = tokenizer.vocabulary
     return {
         "token_strs": [vocabulary.piece(id_) for id_ in ids],

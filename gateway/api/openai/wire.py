@@ -51,6 +51,16 @@ def ending(update: Update) -> Json:
     return {"finish_reason": finish.reason if finish else None}
 
 
+def token_fields(update: Update) -> Json:
+    """For `return_token_ids`. The runs that the gateway wrote count from the start of the choice."""
+    fields: Json = {"token_ids": update.ids}
+    if update.id_logprobs is not None:
+        fields["token_logprobs"] = update.id_logprobs
+    if update.finish and update.finish.tokens:
+        fields["inserted_tokens"] = update.finish.tokens.inserted
+    return fields
+
+
 def _usage(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt_tokens,

@@ -9,6 +9,7 @@ from gateway.api.http.unread import ReadAs, ReadIf, where
 from gateway.api.protocol import GenerationBody, Reply
 from gateway.api.shapes import Alternatives, StopStrings, read_tgi_schema
 from gateway.api.tgi.reply import ReplyOptions, TgiReply
+from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import invalid
 from gateway.types.generation import Sampling
 from gateway.types.job import Job, Texts
@@ -120,7 +121,7 @@ class GenerateRequest(GenerationBody, kw_only=True):
             schema_parameter="parameters.grammar",
         )
 
-    def new_reply(self, request_id: str) -> Reply:
+    def new_reply(self, record: RequestRecord) -> Reply:
         given = self._given
         options = ReplyOptions(
             prefix=self.inputs if given.return_full_text else "",
