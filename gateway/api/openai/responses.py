@@ -41,7 +41,7 @@ class _CacheOptions(Struct):
 
 class ResponseRequest(Parameters, kw_only=True):
     api = "Responses"
-    ignored = (*Parameters.ignored, "max_tool_calls", "client_metadata")
+    ignored = (*set(Parameters.ignored) - {"prompt_cache_options"}, "max_tool_calls", "client_metadata")
     read_as: ClassVar[ReadAs] = {"input": ITEMS, "text": _Text, "tools": TOOLS, "tool_choice": ToolChoiceFields}
     read_if: ClassVar[ReadIf] = {"include": where("include", [_LOGPROBS])}
     refused: ClassVar[dict[str, tuple[object, str]]] = {
