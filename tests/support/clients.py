@@ -27,3 +27,12 @@ def run_client(command, gateway, home, env=None, stdin=""):
     done = subprocess.run(command, cwd=home, env=environment, input=stdin, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_codex(gateway, home, *options):
+    (home / ".codex").mkdir()
+    (home / ".codex/config.toml").write_text(documented("Codex CLI", gateway))
+    offline = ["analytics.enabled=false", "feedback.enabled=false", 'otel.metrics_exporter="none"']
+    offline += ["check_for_update_on_startup=false", "features.plugins=false", "features.apps=false"]
+    command = [installed("node-clients/node_modules/.bin/codex"), "exec", "--skip-git-repo-check", *options]
+    return run_client([*command, *(f"--config={each}" for each in offline), "Do it."], gateway, home)

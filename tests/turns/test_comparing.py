@@ -17,7 +17,7 @@ LONGER = [*user("Hi"), {"role": "assistant", "content": "Done."}, *user("And?")]
         ({"tools": [{"name": "look", "input_schema": {"type": "object"}}]}, "tools_changed"),
         ({"model": "other"}, "model_changed"),
         ({"diagnostics": {"previous_message_id": "msg_none"}}, "previous_message_not_found"),
-        ({"extra_headers": {"X-Api-Key": "bob-0123456789abcdef"}}, "previous_message_not_found"),
+        ({"extra_headers": {"Authorization": "Bearer bob-0123456789abcdef"}}, "previous_message_not_found"),
     ],
 )
 def test_a_message_says_what_changed(qwen, change, reason):

@@ -4,14 +4,12 @@ import json
 
 import pytest
 
-from tests.support.clients import documented, installed, run_client
+from tests.support.clients import run_codex
 from tests.support.process import Gateway, one_model
 from tests.support.scripted import Script, ScriptedEngine
 
 pytestmark = pytest.mark.full
 KNOWN_NAME = "gpt-5.5"  # for which Codex sends its editor as a custom tool
-OFFLINE = ["analytics.enabled=false", "feedback.enabled=false", 'otel.metrics_exporter="none"']
-OFFLINE += ["check_for_update_on_startup=false", "features.plugins=false", "features.apps=false"]
 
 
 @pytest.fixture(scope="module")
@@ -28,12 +26,9 @@ def call(name, **arguments):
 
 def codex(pair, home, replies, *options):
     gateway, engine = pair
-    (home / ".codex").mkdir()
-    (home / ".codex/config.toml").write_text(documented("Codex CLI", gateway))
     scripts = map(Script, replies)
     engine.script = lambda _: next(scripts)
-    command = [installed("node-clients/node_modules/.bin/codex"), "exec", "--skip-git-repo-check", *options]
-    return run_client([*command, *(f"--config={each}" for each in OFFLINE), "Do it."], gateway, home)
+    return run_codex(gateway, home, *options)
 
 
 def test_a_loop_through_a_function_and_a_namespace(pair, tmp_path):
