@@ -110,6 +110,15 @@ def main(
         draw({key: cost for key, cost in report.figures["costs"].items() if key in _CHARTED}, chart)
 
 
+@main.command("turns")
+@_some_of("-w --workloads", WORKLOADS)
+@click.option("-r", "--rounds", default=24, type=click.IntRange(1))
+@_out
+def turns_command(workloads: list[str], rounds: int, out: Path) -> None:
+    """CPU with turns kept, over CPU without."""
+    _run(against.cost_of_turns(workloads, rounds), out, "turns")
+
+
 @main.command("ready")
 @_count("--starts", 5)
 @_out

@@ -1,4 +1,4 @@
-"""This checkout beside an earlier commit: the ratio of their CPU, and the Python calls that a request makes."""
+"""This checkout beside an earlier commit, or without a feature: the ratio of their CPU, and their Python calls."""
 
 import asyncio
 import os
@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from msgspec import Struct
 
@@ -37,8 +38,14 @@ class _Load(Struct, frozen=True):
     new_turn: Callable[[float], Turn]  # of that share of a round's requests
 
 
+class _Side(Struct, frozen=True):
+    name: str
+    checkout: Path = ROOT
+    settings: dict[str, Any] = {}
+
+
 class Result(Struct, frozen=True):
-    """Each pair has the commit's figure, and then the checkout's."""
+    """Each pair has the baseline's figure, and then the checkout's."""
 
     unit: str
     cpu_us: list[float]
@@ -51,17 +58,26 @@ class Result(Struct, frozen=True):
 
 
 async def against(commit: str, workloads: Sequence[str], rounds: int, scale: float) -> Report:
-    earlier, results = _exported(commit), {}
+    earlier = _exported(commit)
+    return await _beside(_Side(earlier.name, earlier), workloads, rounds, scale)
+
+
+async def cost_of_turns(workloads: Sequence[str], rounds: int) -> Report:
+    return await _beside(_Side("no kept turns", settings={"turns": {"keep": False}}), workloads, rounds, 1)
+
+
+async def _beside(baseline: _Side, workloads: Sequence[str], rounds: int, scale: float) -> Report:
+    sides, results = [baseline, _Side("now")], {}
     for name in workloads:
         async with _load(name) as load:
             # An agent's turns follow each other, so one round of them takes as long as ten of the others.
-            results[name] = await _measure(load, [earlier, ROOT], -(-rounds // 6) if name == "agent" else rounds, scale)
+            results[name] = await _measure(load, sides, -(-rounds // 6) if name == "agent" else rounds, scale)
         progress(f"{name}: {median(results[name].ratios):.3f}")
-    old = earlier.name
+    old = baseline.name
     columns = ["", f"CPU µs, {old}", "CPU µs, now", "Ratio", "Middle half of rounds", f"Calls, {old}", "Calls, now"]
     rows = [[f"{name}, a {result.unit}", *result.row()] for name, result in results.items()]
     table = Table(f"This checkout over {old}. Calls are Python's, for each request", columns, rows)
-    return Report([table], [], {"commit": old, "results": results})
+    return Report([table], [], {"baseline": old, "results": results})
 
 
 def _exported(commit: str) -> Path:
@@ -106,13 +122,13 @@ async def _load(name: str) -> AsyncIterator[_Load]:
         yield _Load(upstream.urls, workload.model, workload.unit, chat_turn)
 
 
-async def _measure(load: _Load, checkouts: list[Path], rounds: int, scale: float) -> Result:
+async def _measure(load: _Load, sides: list[_Side], rounds: int, scale: float) -> Result:
     samples: list[list[float]] = [[], []]
     with tempfile.TemporaryDirectory() as folder:
         counts = [Path(folder, name) for name in ("earlier", "now")]
         for first in range(0, rounds, _ROUNDS_PER_START):
             async with AsyncExitStack() as stack:
-                starts = map(partial(_serving, load), checkouts, counts)
+                starts = map(partial(_serving, load), sides, counts)
                 servers = [await stack.enter_async_context(start) for start in starts]
                 warm_up = load.new_turn(scale * _ROUND_SHARE)
                 for server in servers:
@@ -128,9 +144,11 @@ async def _measure(load: _Load, checkouts: list[Path], rounds: int, scale: float
 
 
 @asynccontextmanager
-async def _serving(load: _Load, checkout: Path, counts: Path) -> AsyncIterator[Server]:
+async def _serving(load: _Load, side: _Side, counts: Path) -> AsyncIterator[Server]:
     program, first = [ROOT / "bench/count_calls.py", counts], load.new_turn(0)
-    with gateway(remote(load.urls), model=load.model, checkout=checkout, program=program) as server:
+    with gateway(
+        remote(load.urls), model=load.model, checkout=side.checkout, program=program, **side.settings
+    ) as server:
         await server.wait_until(lambda: first(server), seconds=600)
         yield server
 

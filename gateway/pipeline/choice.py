@@ -57,7 +57,8 @@ class ChoiceWriter:
             make = partial(
                 entries_for, history, prompt, self._parts + last.parts, finish, self._is_respelt, includes_stop
             )
-            await history.store.put(history.owner, await self._caller.run(make, inline=self._spent <= _INLINE_TOKENS))
+            entries = make() if self._spent <= _INLINE_TOKENS else await self._caller.run(make)
+            await history.store.put(history.owner, entries)
         if self._is_streamed:
             await self._send(last)  # with the slot free again
         return last

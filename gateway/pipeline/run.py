@@ -15,7 +15,7 @@ from gateway.fleet.tasks import for_task
 from gateway.pipeline.choice import ChoiceWriter, Deliver
 from gateway.pipeline.fallbacks import with_fallbacks
 from gateway.pipeline.images import with_images
-from gateway.pipeline.plan import Choice, can_plan_inline, make_plan
+from gateway.pipeline.plan import Choice, Plan, can_plan_inline, make_plan
 from gateway.pipeline.pooling import can_encode_inline, plan_batches, pool_batch
 from gateway.pipeline.resolve import resolve
 from gateway.pipeline.steering import SteeredChoiceWriter
@@ -24,8 +24,9 @@ from gateway.pipeline.turns.finding import History, with_history
 from gateway.pipeline.turns.keeping import results_of
 from gateway.pipeline.turns.splits import targets_of
 from gateway.telemetry.record import RequestRecord
-from gateway.types.job import Job
+from gateway.types.job import Job, ResolvedJob
 from gateway.types.pooling import PoolingJob, PoolingResult
+from gateway.types.turn import TurnResult
 from gateway.types.update import Update
 
 T = TypeVar("T")
@@ -53,9 +54,9 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
     async with _Admission(model, caller):
         await caller.charge_request()
         job, history = await with_history(await with_images(job, model, caller), model, target, caller)
-        plan = await caller.run(partial(make_plan, job, model, record.key), inline=can_plan_inline(job, model))
+        planning = partial(_plan, job, model, history, record.key)
+        plan, record.turns = await caller.run(planning, inline=can_plan_inline(job, model))
         record.notify(*plan.notices)
-        record.turns = results_of(plan.parts[0].prompt, history)
         caller.hold(plan.size)
         await caller.reserve_tokens(plan.prompt_tokens)
         if asked.is_comparable:
@@ -99,6 +100,13 @@ class _Admission(Struct):
 
     async def __aexit__(self, *_: object) -> None:
         self.model.open_requests -= 1
+
+
+def _plan(
+    job: ResolvedJob, model: ChatModel, history: History | None, key: str | None
+) -> tuple[Plan[Choice], tuple[TurnResult, ...]]:
+    plan = make_plan(job, model, key)
+    return plan, results_of(plan.parts[0].prompt, history)
 
 
 def _write_choice(

@@ -129,9 +129,9 @@ def test_a_typed_placeholder_stays_text(site, typed):
 def test_message_start_counts_the_prompt_with_its_images(site):
     image = {"type": "image", "source": {"type": "base64", "data": as_url(RED).partition(",")[2]}}
     request = {"messages": [{"role": "user", "content": [image]}], "max_tokens": 9}
-    start = stream_events(site.gateway.post("/v1/messages", stream=True, **request))[0]
-    counted = site.gateway.post("/v1/messages/count_tokens", **request).json()
-    assert start["message"]["usage"]["input_tokens"] == counted["input_tokens"]
+    start, *_, ending, _ = stream_events(site.gateway.post("/v1/messages", stream=True, **request))
+    (sent,) = (request for engine in site.engines for request in engine.requests)
+    assert start["message"]["usage"]["input_tokens"] == ending["usage"]["input_tokens"] > len(sent["token_ids"])
 
 
 def test_images_follow_their_messages_when_those_are_merged(site):

@@ -50,10 +50,11 @@ def test_the_limit_is_exact(encode):
     ],
 )
 def test_rendering_stops_at_the_limit(tmp_path, endless):
-    (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}{% if endless %}" + endless + "{% endif %}")
+    template = "{{ messages[0].content }}{% if messages[0].content == 'For ever' %}" + endless + "{% endif %}"
+    (tmp_path / "chat.jinja").write_text(template)
     prompter = load_prompter(SMOLLM2, chat_template=str(tmp_path / "chat.jinja"))
     with pytest.raises(PromptTooLongError, match="more than 1000000 characters"):
-        prompter.from_conversation(Conversation(user("Hi"), template_kwargs={"endless": True}), limit=LIMIT)
+        prompter.from_conversation(Conversation(user("For ever")), limit=LIMIT)
 
 
 def test_under_a_grammar_a_reasoning_models_prompt_ends_with_one_closed_block(tmp_path):

@@ -29,6 +29,7 @@ class History:
         self.scope = sha256(f"turns 1 {job.sampling.cache_salt} {self.owner}".encode()).digest()
         self.writer = sha256(model.prompter.fingerprint + name.encode()).digest()
         self.places: dict[int, Place] = {}
+        self.prompt_checksum = 0
         self._caller, self._is_small = caller, job.size <= _INLINE_BYTES
 
     @staticmethod
@@ -39,7 +40,7 @@ class History:
 
     async def find(self) -> dict[int, KeptTurn | Miss]:
         """By the index of each of the assistant's messages."""
-        wanted = await self._caller.run(self._secrets, inline=self._is_small)
+        wanted = self._secrets() if self._is_small else await self._caller.run(self._secrets)
         if not wanted:
             return {}
         try:

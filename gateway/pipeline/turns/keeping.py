@@ -1,9 +1,8 @@
 """Keeps a finished reply."""
 
-import zlib
 from array import array
-from collections.abc import Iterable
 from contextlib import suppress
+from zlib import crc32
 
 import msgspec
 from msgspec.structs import replace
@@ -32,14 +31,15 @@ def entries_for(
     begun = messages[-1] if conversation.continue_final_message else {"content": ""}
     place = history.places[len(messages) - conversation.continue_final_message]
     message = _as_message(begun, parts)
-    ids = (earlier.ids if earlier else []) + tokens.ids[: len(tokens.ids) - tokens.has_end_token]
+    ids = tokens.ids[: len(tokens.ids) - tokens.has_end_token]
+    ids = earlier.ids + ids if earlier else ids
     reasoning = reasoning_of(message) or (earlier.reasoning if earlier else b"")
     prefilled = len(begun["content"]) + len(begun.get("reasoning_content", ""))
     turn = earlier or KeptTurn(
         before=last_characters(prompt.pieces or [""], _PROMPT_END + prefilled),
         packed_ids=b"",
         context=place.context,
-        prompt_checksum=_checksum([*(before for before, _ in prompt.earlier), prompt.pieces or []]),
+        prompt_checksum=history.prompt_checksum,
         new_turn=prompt.new_turn,
         in_reasoning=prompt.in_reasoning,
         prefilled=len(begun["content"]),
@@ -68,17 +68,22 @@ def entries_for(
 
 
 def results_of(prompt: Prompt, history: History | None) -> tuple[TurnResult, ...]:
-    """A turn in its own ids still does not extend its prompt, if the template has since written that anew."""
-    if history and prompt.earlier and set(prompt.turns) == {"exact"}:
+    """A turn in its own ids still does not extend its prompt, if the template has since written that anew.
+
+    Also leaves this prompt's checksum in the history, for the next turn.
+    """
+    if history is None:
+        return prompt.turns
+    settled = 0
+    for before, _ in prompt.earlier:
+        settled = crc32("".join(before).encode(), settled)
+    history.prompt_checksum = crc32("".join(prompt.pieces or ()).encode(), settled)
+    if prompt.earlier and set(prompt.turns) == {"exact"}:
         place = history.places[max(at for at in history.places if at < len(history.conversation.messages))]
         turn = prompt.earlier[-1][1]
-        if turn.context == place.context and turn.prompt_checksum != _checksum(before for before, _ in prompt.earlier):
+        if turn.context == place.context and turn.prompt_checksum != settled:
             return (*prompt.turns[:-1], "history_rewritten")
     return prompt.turns
-
-
-def _checksum(segments: Iterable[list[str]]) -> int:
-    return zlib.crc32("".join(map("".join, segments)).encode())
 
 
 def _as_message(begun: Message, parts: list[Part]) -> Message:
