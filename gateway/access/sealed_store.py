@@ -26,6 +26,7 @@ class SealedStore:
         self.is_on = is_on
         self._store = store
         self._running: set[asyncio.Task[Any]] = set()
+        self._overdue: asyncio.Task[Any] | None = None
 
     async def get_many(self, owner: str, secrets: Sequence[bytes]) -> list[bytes | None]:
         if isinstance(self._store, MemoryStore):
@@ -47,9 +48,13 @@ class SealedStore:
 
     async def _in_time(self, call: Coroutine[Any, Any, T]) -> T:
         """The call runs on, so that its own timeout can tell that the store is down."""
+        if self._overdue and not self._overdue.done():
+            call.close()
+            raise StoreUnavailableError
         self._running.add(task := asyncio.create_task(call))
         task.add_done_callback(self._forget)
         if not (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
+            self._overdue = task
             raise StoreUnavailableError
         return task.result()
 

@@ -122,9 +122,21 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(content: bytes) -> dict[str, Any]:
+class _JoiningLoader(_Loader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        joined: dict[object, tuple[yaml.Node, yaml.Node]] = {}
+        for key, value in node.value:
+            name = key.value if isinstance(key, yaml.ScalarNode) else key
+            if name in joined and type(first := joined[name][1]) is type(value) is not yaml.ScalarNode:
+                value = type(value)(value.tag, [*first.value, *value.value])
+            joined[name] = key, value
+        return super().construct_mapping(yaml.MappingNode(node.tag, list(joined.values())), deep)
+
+
+def read_yaml(content: bytes, *, joins_repeats: bool = False) -> dict[str, Any]:
+    """`joins_repeats`: a key that is given twice has both its lists or mappings, or else its last value."""
     try:
-        document = yaml.load(content, _Loader)
+        document = yaml.load(content, _JoiningLoader if joins_repeats else _Loader)
     except yaml.MarkedYAMLError as error:
         # Not str(error): that quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1

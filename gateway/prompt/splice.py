@@ -24,6 +24,7 @@ from gateway.types.turn import KeptTurn, Miss
 
 _BEFORE, _REASONING, _BODY = "012"
 _ANCHORS = (64, 8)  # characters before a mark by which it is found in the earlier prompt. A system prompt may be near
+_TRUE = "\ud800"  # no request can have it
 _NEXT, _CALL_ID = "Zqnext", "Zqcall001"
 _THINKING: tuple[dict[str, bool], ...] = ({}, {"enable_thinking": True, "thinking": True, "reasoning": True})
 
@@ -92,8 +93,11 @@ class Splicer:
                 continue
             before = [mark for mark in marks[at] if mark[2] == _BEFORE and position <= mark.start() < span[0]]
             pieces = pieces_of(pattern.sub("", text[position : before[-1].start()])) if before else None
-            glue = text[before[-1].end() : span[0]].replace(guard, "") if before else ""
-            if pieces is None or (opening := _opening(turn.before, "".join(pieces[-16:]), glue)) is None:
+            glue = pieces_of(pattern.sub("", text[before[-1].end() : span[0]])) if before else []
+            if (
+                pieces is None
+                or (opening := _opening(turn, _flat(last_characters(pieces, _ANCHORS[0])), _flat(glue))) is None
+            ):
                 misses[at] = "template"
                 continue
             spliced.append((joined(pieces, opening), turn))
@@ -169,15 +173,21 @@ def _mark(at: int, kind: str, guard: str) -> str:
     return f"{guard}{guard}={at}:{kind}{guard}"
 
 
-def _opening(earlier: list[str], text: str, glue: str) -> list[str] | None:
-    """What followed `text` in the earlier prompt. `glue` follows it now, and must at least begin in the same way."""
-    old = "".join(earlier)
+def _flat(pieces: list[str]) -> str:
+    """As one text of the same length, in which no typed marker equals a true one."""
+    return "".join([_TRUE + piece[1:] if at % 2 else piece for at, piece in enumerate(pieces)])
+
+
+def _opening(turn: KeptTurn, text: str, glue: str) -> list[str] | None:
+    """What followed `text` in the turn's prompt. `glue` follows it now, and must at least begin in the same way."""
+    old = _flat(turn.before)
+    own = old[: max(0, len(old) - turn.prefilled - turn.prefilled_reasoning)]  # a prefill may quote the question
     for anchor in (text[-length:] for length in _ANCHORS):
-        ends, at = [], old.find(anchor)
+        ends, at = [], own.find(anchor)
         while at >= 0:
             ends.append(at + len(anchor))
-            at = old.find(anchor, at + 1)
+            at = own.find(anchor, at + 1)
         shared, end = max(((len(commonprefix([old[end:], glue])), end) for end in ends), default=(0, -1))  # noqa: RUF071
         if shared or (ends and not (glue and old[end:])):
-            return last_characters(earlier, len(old) - end) if end < len(old) else [""]
+            return last_characters(turn.before, len(old) - end) if end < len(old) else [""]
     return None

@@ -58,7 +58,7 @@ class Watcher:
 
     def _parse(self, content: _Content) -> tuple[dict[str, Any], list[KeyConfig]] | None:
         try:
-            document = read_yaml(content if isinstance(content, bytes) else b"")
+            document = read_yaml(content if isinstance(content, bytes) else b"", joins_repeats=True)
         except SetupError:
             return None
         return document, list(readable_entries(document, self._path.absolute().parent))

@@ -34,7 +34,8 @@ class KeptTurn(Struct, frozen=True, kw_only=True, tag_field="version", tag=1, om
     before: list[str]  # the end of its prompt: text, marker, text, ...
     packed_ids: bytes  # all that followed the prompt but the end token, as an array of 32-bit integers
     reasoning: bytes = b""  # a digest, if it has any
-    context: bytes  # a digest of the instructions, tools and replies before it
+    context: bytes  # digests of the messages before it, and then of the instructions, tools and settings
+    padding: tuple[str, str] = ("", "")  # the white space before and after its text
     prompt_checksum: int
     miss: Miss | None = None  # why it cannot stand in a history
     is_closed: bool = True  # False: its text just stops, and the template's own ending must follow
@@ -45,6 +46,7 @@ class KeptTurn(Struct, frozen=True, kw_only=True, tag_field="version", tag=1, om
     new_turn: bool = True
     in_reasoning: bool = False
     prefilled: int = 0  # characters at the start of its text that the client wrote
+    prefilled_reasoning: int = 0  # and of its reasoning
 
     @property
     def ids(self) -> list[int]:

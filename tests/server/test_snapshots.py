@@ -6,6 +6,7 @@ import socket
 import httpx
 import psutil
 import pytest
+import yaml
 
 from tests.support.certificates import trusting, write_certificate
 from tests.support.folders import model_folder, write
@@ -48,6 +49,14 @@ def test_a_refused_file_takes_away_and_gives_nothing(start_engine, start_gateway
         gateway.wait_for_event("reloaded", count=count)
         assert gateway.metric("gateway_config_current") == is_current
         assert gateway.post("/v1/responses", input="Hi").json()["store"]
+
+
+def test_a_file_that_repeats_a_section_still_takes_away(start_engine, start_gateway):
+    config, third = one_model(start_engine().backend()), {"name": "c", "key": "sk-c"}
+    gateway = start_gateway(config | {"keys": [A, B, third]}, key="sk-a")
+    gateway.config_path.write_text(yaml.safe_dump(config | {"keys": [A]}) + yaml.safe_dump({"keys": [third]}))
+    assert "given twice" in gateway.wait_for_event("reload_refused")["problem"]
+    assert [status(gateway, key) for key in ("sk-a", "sk-b", "sk-c")] == [200, 401, 200]
 
 
 def test_the_newest_file_replaces_those_that_wait(start_engine, start_gateway, cleanup):

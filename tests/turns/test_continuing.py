@@ -56,3 +56,13 @@ def test_an_edited_beginning_is_the_clients_own(qwen):
     talk.go_on()
     assert qwen.engine.last_prompt.endswith("Dear Kim")
     assert talk.prompt[-len(ids := qwen.engine.encode("Dear Kim")) :] == ids
+
+
+def test_the_clients_own_unfinished_ids_win(qwen):
+    talks = [Talk(qwen.gateway, "Two cuts") for _ in range(2)]
+    for talk, text in zip(talks, ("Hié", "Hi東"), strict=True):
+        qwen.engine.say(oddly_split(qwen.engine, text))
+        talk.ask(max_tokens=3)
+    unfinished = talks[0].ids[-1]
+    talks[0].go_on()
+    assert talks[0].prompt[-1] == unfinished != talks[1].ids[-1]

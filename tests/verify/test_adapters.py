@@ -2,13 +2,16 @@
 
 import random
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from gateway.config.schema import AdapterConfig, BackendConfig, ModelConfig
 from gateway.model.adapter import read_adapters
 from gateway.types.errors import SetupError
+from tests.support import folders
 from tests.support.adapters import write_adapter
 from tests.support.engines import ONE_THREAD, vllm_worker, with_vllm
 from tests.support.process import Gateway, one_model, run_command, wait_until
@@ -163,3 +166,20 @@ def test_an_adapter_that_cannot_be_served_is_named(tmp_path, settings, problem):
     model = ModelConfig(name="chat", model="x", backends=(BackendConfig(type="vllm"),), adapters=(adapter,))
     with pytest.raises(SetupError, match=f"adapter sql: .*{problem}"):
         read_adapters(model, SimpleNamespace(pooler=None))
+
+
+@pytest.mark.parametrize(
+    ("saved", "setting"),
+    [({"chat_template": "{{ other }}"}, "chat_template"), ({"added_tokens_decoder": {"7": {}}}, "tokenizer")],
+)
+def test_an_adapter_that_was_trained_on_other_prompts_is_refused(tmp_path, saved, setting):
+    adapter = AdapterConfig(name="sql", path=write_adapter(tmp_path))
+    model = ModelConfig(name="chat", model="x", backends=(BackendConfig(type="vllm"),), adapters=(adapter,))
+    own = {"chat_template": "{{ own }}", "added_tokens_decoder": {}}
+    files = SimpleNamespace(pooler=None, templates={"default": own["chat_template"]}, tokenizer_config=own)
+    folders.write(Path(adapter.path), "tokenizer_config.json", own)
+    assert read_adapters(model, files)
+    folders.update(Path(adapter.path), "tokenizer_config.json", **saved)
+    with pytest.raises(SetupError, match=f"adapter sql: .*`{setting}`"):
+        read_adapters(model, files)
+    assert read_adapters(replace(model, **{setting: "chosen"}), files)

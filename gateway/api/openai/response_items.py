@@ -93,7 +93,9 @@ def _add_item(messages: list[Message], item: Json, place: str) -> None:
         case "message":
             message = convert(item, _MessageItem, place)
             content = read_content(message.content, f"{place}.content", message.role)
-            if message.role == "assistant":
+            if message.role == "assistant" and messages and "tool_calls" in messages[-1]:  # text between calls
+                messages[-1]["content"] += content["content"]
+            elif message.role == "assistant":
                 assistant_turn("content").update(content)
             else:
                 messages.append({"role": message.role} | content)

@@ -21,41 +21,47 @@ class Place(Struct, frozen=True, gc=False):
 
     after_all: bytes  # that the user and the tools have said
     after_last: bytes  # of them
-    context: bytes  # everything else that its prompt was made from
+    history: bytes  # `after_all`, and the earlier replies
+    context: bytes  # `history`, and everything else that its prompt was made from
 
     @property
     def for_any_reply(self) -> bytes:
         return sha256(self.after_all + b"any").digest()
 
-    def for_turn(self, writer: bytes, turn: Message, reasoning: bytes) -> bytes:
-        return sha256(self.after_all + writer + reasoning + meaning_of(turn)).digest()
+    def for_turn(self, writer: bytes, turn: Message, reasoning: bytes) -> tuple[bytes, bytes]:
+        """In this very context, and in any."""
+        return self._both(writer + reasoning + meaning_of(turn))
 
     def for_calls(self, writer: bytes, turn: Message) -> bytes:
         ids = _canonical([call["id"] for call in turn["tool_calls"]])
         return sha256(self.after_last + writer + ids + meaning_of(turn)).digest()
 
-    def for_cut(self, writer: bytes, turn: Message, reasoning: bytes) -> bytes:
+    def for_cut(self, writer: bytes, turn: Message, reasoning: bytes) -> tuple[bytes, bytes]:
         """To the letter, since white space at its end matters to what follows."""
-        return sha256(self.after_all + writer + reasoning + b"cut" + turn["content"].encode()).digest()
+        return self._both(writer + reasoning + b"cut" + turn["content"].encode())
+
+    def _both(self, turn: bytes) -> tuple[bytes, bytes]:
+        anywhere = sha256(self.after_all + turn).digest()
+        return sha256(anywhere + self.context).digest(), anywhere
 
 
-def places_in(conversation: Conversation, scope: bytes) -> dict[int, Place]:
+def places_in(conversation: Conversation, scope: bytes, effort: str | None) -> dict[int, Place]:
     """By index: those of the assistant's messages, and that of the reply to come."""
-    messages = conversation.messages
-    said, context = sha256(scope), sha256(_canonical([conversation.tools, conversation.template_kwargs]))
+    messages, said, replies = conversation.messages, sha256(scope), sha256()
+    settings = sha256(_canonical([conversation.tools, conversation.template_kwargs, effort]))
     places, last, instructions = {}, b"", b""
     for at in range(len(messages) + 1):
         if at == len(messages) or (message := messages[at])["role"] == "assistant":
             # Instructions that stand right before a turn are part of how its prompt ended.
-            places[at] = Place(
-                said.digest() + instructions, sha256(scope + last).digest() + instructions, context.digest()
-            )
+            after_all = said.digest() + instructions
+            history = after_all[:8] + replies.digest()[:8]
+            places[at] = Place(after_all, scope + last + instructions, history, history + settings.digest()[:16])
             if at < len(messages):
-                context.update(meaning_of(message))
+                replies.update(meaning_of(message))
             continue
         digest = sha256(f"{message['role']} {message.get('name')!r} {identity_of(message)}".encode()).digest()
         if is_instruction(message):
-            context.update(digest)
+            settings.update(digest)
             instructions = sha256(instructions + digest).digest()
         else:
             said.update(digest)
@@ -63,10 +69,18 @@ def places_in(conversation: Conversation, scope: bytes) -> dict[int, Place]:
     return places
 
 
+def padding_of(turn: Message) -> tuple[str, str]:
+    """The white space around its text. Clients trim that, but to put other white space there is an edit."""
+    text = turn["content"]
+    return text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
+
+
 def meaning_of(turn: Message) -> bytes:
     """Without its reasoning, which clients drop, and its calls' ids, which some change."""
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in turn.get("tool_calls", ())]
-    text = _canonical([turn["content"].strip(), turn.get("name"), calls])
+    # Calls part a text into blocks, which protocols join in different ways.
+    content = turn["content"].strip().replace("\n", "") if calls else turn["content"].strip()
+    text = _canonical([content, turn.get("name"), calls])
     return _WHOLE_FLOAT.sub(rb"\1", text) if calls and b".0" in text else text
 
 

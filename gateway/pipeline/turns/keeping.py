@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gateway.config.reply_format import written
 from gateway.pipeline.turns.finding import History
-from gateway.pipeline.turns.identity import reasoning_of
+from gateway.pipeline.turns.identity import padding_of, reasoning_of
 from gateway.prompt.prompter import Prompter
 from gateway.prompt.splice import last_characters
 from gateway.types.conversation import Message, tool_call
@@ -18,6 +18,7 @@ from gateway.types.turn import KeptTurn, TurnResult
 from gateway.types.update import CallArguments, CallStart, Finish, Part, Reasoning, Text
 
 _PROMPT_END = 512  # characters: more than a template writes after the last message, with the opening of a forced call
+_LEAD = 64
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -34,21 +35,30 @@ def entries_for(
     ids = tokens.ids[: len(tokens.ids) - tokens.has_end_token]
     ids = earlier.ids + ids if earlier else ids
     reasoning = reasoning_of(message) or (earlier.reasoning if earlier else b"")
-    prefilled = len(begun["content"]) + len(begun.get("reasoning_content", ""))
+    given_thought = begun.get("reasoning_content", "")
     turn = earlier or KeptTurn(
-        before=last_characters(prompt.pieces or [""], _PROMPT_END + prefilled),
+        before=last_characters(prompt.pieces or [""], _PROMPT_END + len(begun["content"]) + len(given_thought)),
         packed_ids=b"",
         context=place.context,
         prompt_checksum=history.prompt_checksum,
         new_turn=prompt.new_turn,
         in_reasoning=prompt.in_reasoning,
         prefilled=len(begun["content"]),
+        prefilled_reasoning=len(given_thought),
     )
     cut = finish.truncation.cut if finish.truncation else None
+    is_respelt |= turn.is_respelt
     turn = replace(
-        turn, reasoning=reasoning, cut=cut, miss=None, is_closed=True, is_respelt=turn.is_respelt or is_respelt
+        turn,
+        reasoning=reasoning,
+        padding=padding_of(message),
+        cut=cut,
+        miss=None,
+        is_closed=True,
+        is_respelt=is_respelt,
     )
-    if _shows_control_token(prompter, ids, message):  # or a client could have the model write one for it
+    if _has_stray_control_token(prompter, ids, [Text(begun["content"]), Reasoning(given_thought), *parts]):
+        # Or else a client could have the model write one for it.
         turn, ids, cut = replace(turn, miss="control_token"), [], None
     elif cut or not tokens.has_end_token:
         turn, ids = _ended_early(prompter, turn, ids, message, finish, includes_stop)
@@ -58,11 +68,12 @@ def entries_for(
         )
 
     writer = history.writer
-    if "tool_calls" in message:
-        secrets = [place.for_calls(writer, message), place.for_turn(writer, message, b"")]
-    else:
-        kinds = (place.for_turn, place.for_cut) if cut else (place.for_turn,)
-        secrets = [kind(writer, message, each) for kind in kinds for each in {reasoning, b""}]
+    secrets = [place.for_calls(writer, message)] if "tool_calls" in message else []
+    for kind in (place.for_turn, place.for_cut) if cut and not secrets else (place.for_turn,):
+        secrets += kind(writer, message, reasoning)
+        # Dropped reasoning is restored only for one who has all that it was made from. A key may have many users.
+        if reasoning and not turn.prefilled_reasoning:
+            secrets.append(kind(writer, message, b"")[0])
     value = _encode(replace(turn, packed_ids=array("I", ids).tobytes()))
     return {place.for_any_reply: writer} | dict.fromkeys(secrets, value)
 
@@ -108,12 +119,12 @@ def _arguments(text: str) -> dict[str, object] | str:
     return text
 
 
-def _shows_control_token(prompter: Prompter, ids: list[int], message: Message) -> bool:
-    """Whether the model wrote one that its format does not explain, and that reached the client as text."""
+def _has_stray_control_token(prompter: Prompter, ids: list[int], parts: list[Part]) -> bool:
+    """One that is not the format's, or that stands in a text where the format has no place for it."""
     if not (controls := prompter.marker_ids.intersection(ids)):
         return False
-    shown = msgspec.json.encode(message).decode()
-    return any(prompter.vocabulary.decode([id_]) in shown for id_ in controls)
+    shown = "".join([part.name if isinstance(part, CallStart) else part.text for part in parts])
+    return any(id_ not in prompter.marker_characters or prompter.vocabulary.decode([id_]) in shown for id_ in controls)
 
 
 def _ended_early(
@@ -122,8 +133,11 @@ def _ended_early(
     """A limit, a stop string or the gateway ended the reply before the model did."""
     vocabulary, has_calls = prompter.vocabulary, "tool_calls" in message
     if stop := finish.stop_string:
-        data = vocabulary.join(ids)
-        size = data.rfind(stop.encode()) + (len(stop.encode()) if includes_stop else 0)
+        data, content = vocabulary.join(ids), message["content"][turn.prefilled :]
+        # One token can hold a stop string twice, so the text before it tells which one matched.
+        lead = content.removesuffix(stop if includes_stop else "")[-_LEAD:].encode()
+        lead = lead if lead + stop.encode() in data else b""
+        size = data.rfind(lead + stop.encode()) + len(lead) + (len(stop.encode()) if includes_stop else 0)
         left = len(data)
         while left > size and ids:
             left -= len(vocabulary.bytes_of(ids.pop()))
