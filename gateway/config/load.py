@@ -128,7 +128,7 @@ class _JoiningLoader(_Loader):
         for key, value in node.value:
             name = key.value if isinstance(key, yaml.ScalarNode) else key
             if name in joined and type(first := joined[name][1]) is type(value) is not yaml.ScalarNode:
-                value = type(value)(value.tag, [*first.value, *value.value])
+                value = type(value)(value.tag, [*first.value, *value.value], value.start_mark, value.end_mark)
             joined[name] = key, value
         return super().construct_mapping(yaml.MappingNode(node.tag, list(joined.values())), deep)
 
