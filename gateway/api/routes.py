@@ -24,9 +24,16 @@ from gateway.api.http.wire import ErrorFormat, error_body, openai_error
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
 from gateway.api.openai.models import get_model, list_models
-from gateway.api.openai.response_routes import create_response, delete_response, get_response, list_input_items
+from gateway.api.openai.response_routes import (
+    count_input_tokens,
+    create_response,
+    delete_response,
+    get_response,
+    list_input_items,
+    refuse_to_compact,
+)
 from gateway.api.openai.response_storage import ResponseStorage
-from gateway.api.openai.responses import ResponseRequest
+from gateway.api.openai.responses import CompactRequest, InputTokensRequest, ResponseRequest
 from gateway.api.openai.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize, tokenizer_info
 from gateway.api.protocol import serve_generation
 from gateway.api.retrieval.embeddings import EmbeddingRequest
@@ -49,10 +56,13 @@ def _keyed_routes(fleet: Fleet, frontend: Frontend, storage: ResponseStorage) ->
         return Route("POST", path, summary, partial(handler, fleet), body, errors)
 
     respond, stored = partial(create_response, storage, fleet), "/v1/responses/{id:str}"
+    count_input = partial(count_input_tokens, storage)
     return [
         post("/v1/chat/completions", "OpenAI's chat completions", ChatRequest),
         post("/v1/completions", "OpenAI's completions", CompletionRequest),
         Route("POST", "/v1/responses", "OpenAI's responses", respond, ResponseRequest, runs_model=True),
+        counting("/v1/responses/input_tokens", "The length of a prompt", InputTokensRequest, count_input),
+        Route("POST", "/v1/responses/compact", "Not served: always a 400", refuse_to_compact, CompactRequest),
         Route("GET", stored, "A stored response", partial(get_response, storage)),
         Route("DELETE", stored, "Deletes a stored response", partial(delete_response, storage)),
         Route("GET", f"{stored}/input_items", "The conversation that it answered", partial(list_input_items, storage)),

@@ -52,4 +52,6 @@ def conversation_of(
         require_shallow(variables, "chat_template_kwargs")
         if reserved := sorted(RESERVED_VARIABLES.intersection(variables)):
             raise invalid("chat_template_kwargs", f"`{reserved[0]}` is set by the gateway")
+    if not (messages := [message for message in messages if "content" in message]):
+        raise invalid(None, "The request has no message but a billing header.")
     return Conversation(messages, tools, variables, add_generation_prompt, continue_final_message)

@@ -37,6 +37,7 @@ from gateway.types.update import (
 _new_decoder = codecs.getincrementaldecoder("utf-8")
 
 _PLAIN_JOB = JobOptions(input=Texts([]), size=0)
+_NO_IDS = frozenset[int]()
 
 
 class OutputProcessor:
@@ -58,7 +59,9 @@ class OutputProcessor:
         self.calls, self.has_broken_call = parsing.calls_before, False
         self.is_respelt = False  # the engine has not reported every id
         self.may_be_continued = False  # from its very ids, so what may begin a marker can wait for that
+        self.has_skipped = False  # a special token, as the request asked
         self._has_end_token = False
+        self._named_stop_id: int | None = None
         self._may_stop = True
         self._sent_ahead: Text | Reasoning | None = (
             None  # what a cut let through, and that the parser has yet to release
@@ -88,7 +91,8 @@ class OutputProcessor:
         self._parser = None if parsing.is_plain else ReplyParser(parsing)
         kept = options.stop_strings if options.includes_stop else ()
         self._stops = StopMatcher(parsing.stop_strings, kept) if parsing.stop_strings else None
-        self._is_plain = not (self._parser or self._stops) and self._top_logprobs is None
+        self._skipped_ids = _skippable(prompter, parsing) if options.skips_special_tokens else _NO_IDS
+        self._is_plain = not (self._parser or self._stops or self._skipped_ids) and self._top_logprobs is None
         self._loops = LoopDetector(self._vocabulary.bytes_of) if stop_loops else None
         self._marker_characters = prompter.marker_characters
         self._ends = [0]  # where in the parser's text each token begins, and so where the one before it ends
@@ -204,7 +208,8 @@ class OutputProcessor:
         count = bisect_left(self._ends, self._ends[bisect_right(self._ends, offset) - 1])
         while 0 < count < len(ids) and self._vocabulary.continues_character(ids[count]):
             count -= 1
-        return count, self._vocabulary.decode(ids[count:])[: offset - self._ends[count]]
+        rest = self._vocabulary.decode(id_ for id_ in ids[count:] if id_ not in self._skipped_ids)
+        return count, rest[: offset - self._ends[count]]
 
     def _stop_token_at(self, ids: list[int], engine_stopped: bool) -> int | None:
         if not self._stop_ids.isdisjoint(ids):
@@ -237,6 +242,10 @@ class OutputProcessor:
         for at, id_ in enumerate(ids):
             self.tokens += 1
             self._ids.append(id_)
+            if id_ in self._skipped_ids:
+                self.has_skipped = True
+                ends.append(ends[-1])
+                continue
             data = self._vocabulary.bytes_of(id_)
             text = self._text_of(data)
             if parser is None:
@@ -319,7 +328,8 @@ class OutputProcessor:
     def _end_at(self, id_: int, logprobs: Logprobs | None) -> None:
         """A stop token counts, and is no part of the text unless the request named it and asked for that."""
         vocabulary, options, token = self._vocabulary, self._options, None
-        if options.includes_stop and id_ in options.sampling.stop_token_ids and id_ not in vocabulary.special_ids:
+        self._named_stop_id = id_ if id_ in options.sampling.stop_token_ids else None
+        if options.includes_stop and self._named_stop_id is not None and id_ not in vocabulary.special_ids:
             self._write_singly([id_], [logprobs] if logprobs else None)
         else:
             self.tokens, self._has_end_token = self.tokens + 1, True
@@ -357,7 +367,17 @@ class OutputProcessor:
             self.finish = Finish("length", truncation, self._reasoning_tokens())
         else:
             called, matched = self.calls and not self.has_broken_call, stops.matched if stops else None
-            self.finish = Finish("tool_calls" if called else "stop", None, self._reasoning_tokens(), matched, end_token)
+            finish = Finish("tool_calls" if called else "stop", None, self._reasoning_tokens(), matched, end_token)
+            requested = matched if matched in self._options.stop_strings else self._named_stop_id
+            self.finish = finish if requested is None else replace(finish, requested_stop=requested)
+
+
+def _skippable(prompter: Prompter, parsing: ParseOptions) -> frozenset[int]:
+    """The special tokens but those that the parser or a stop string needs."""
+    special, added = prompter.vocabulary.special_ids, prompter.vocabulary.added
+    stops = "\n".join(parsing.stop_strings)
+    in_stops = [id_ for id_ in special if added[id_] in stops] if stops else ()
+    return special.difference(in_stops, () if parsing.is_plain else prompter.marker_characters)
 
 
 def _may_pad_a_marker(parts: list[Part | HeldCall]) -> bool:

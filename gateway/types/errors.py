@@ -48,6 +48,15 @@ class ApiError(Exception):
         return self.message
 
 
+class ContextLengthError(ApiError):
+    """A prompt is too long. `length` is such as "1200 tokens" or "more than 9000 characters"."""
+
+    def __init__(self, message: str, param: str, length: str, most_tokens: int | None) -> None:
+        super().__init__(400, "context_length_exceeded", message, param=param)
+        self.length = length
+        self.most_tokens = most_tokens
+
+
 def invalid(param: str | None, problem: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, code, f"{param}: {problem}" if param else problem, param=param)
 

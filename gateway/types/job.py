@@ -37,11 +37,13 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     choices_per_prompt: int = 1
     stop_strings: tuple[str, ...] = ()
     includes_stop: bool = False  # the text keeps the stop string, or the stop token that the request named
+    skips_special_tokens: bool = False
     streamed: bool = False
     keeps_stream: bool = False  # it is held until its end, as an unstreamed reply is
     echoes_prompt: bool = False  # the first update has the prompt's tokens
     lists_tokens: bool = False  # updates have each token, with its logprob if the model's engines give those
     tool_choice: ToolChoice = ToolChoice()
+    loaded_tools: tuple[Tool, ...] = ()  # they can be called too, but a result in the history has their definitions
     reasoning_effort: str | None = None
     max_reasoning_tokens: int | None = None
     trim_history: bool = False
@@ -60,6 +62,7 @@ class Job(JobOptions, frozen=True, kw_only=True):
     settings: SamplingSettings = SamplingSettings()
     stop_loops: bool | None = None  # None: as the model is configured
     priority: int | None = None  # None: the key's
+    includes_reasoning: bool = True  # if not, the model still reasons
     is_comparable: bool = False  # a later request may ask how it differs from this one
     compare_with: str | None = None  # the id of such an earlier reply
     notices: Notices = ()  # of what the translation left out

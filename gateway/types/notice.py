@@ -6,7 +6,7 @@ Notice = Literal[
     Literal["parameter_ignored", "priority_clamped", "max_tokens_clamped", "effort_adjusted", "tool_dropped"],
     # Of the prompt:
     Literal["history_trimmed", "messages_merged", "tools_completed", "content_dropped", "name_dropped"],
-    Literal["image_changed", "reasoning_restored"],
+    Literal["image_changed", "reasoning_restored", "billing_header_dropped"],
     Literal["characters_lost", "markers_neutralized", "input_truncated", "prefix_missing", "reasoning_skipped"],
     # Of the reply:
     Literal["reasoning_capped", "call_regenerated", "strict_not_enforced", "schema_relaxed", "logprobs_processed"],

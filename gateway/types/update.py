@@ -84,6 +84,7 @@ class Finish(Struct, frozen=True):
     stop_string: str | None = None  # the one that matched
     end_token: TokenLogprob | None = None  # the stop token, if tokens are listed. It is not among `logprobs`
     tokens: ReplyTokens | None = None  # of a whole choice
+    requested_stop: str | int | None = None  # the stop string or id that ended it, if the request named that
 
 
 class Update(Struct, frozen=True, gc=False):

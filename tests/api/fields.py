@@ -23,6 +23,8 @@ _SAMPLES = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"), 70),
     **dict.fromkeys(("grammar", "guided_grammar"), 'root ::= "a"'),
     "data": BLUE.partition(",")[2],
+    "file_data": "data:text/plain;base64,RmlnLg==",
+    "tool_name": "look",
     "text": "Fig.",
     "logit_bias": {"5": 1},
     "truncate_prompt_tokens": 4,
@@ -30,7 +32,7 @@ _SAMPLES = {
     "input_type": "query",
     "chat_template_kwargs": {UNKNOWN: 1},
 }
-_NEEDED = ("schema", "image_url", "call_id", "input_schema", "name")
+_NEEDED = ("schema", "image_url", "call_id", "input_schema", "name", "file_data")
 _BY_TYPE = {str: "plum", int: 2, float: 0.5, Any: "plum", object: "plum"}
 
 

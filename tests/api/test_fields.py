@@ -20,13 +20,13 @@ from anthropic.types.beta import message_create_params as beta_params
 from huggingface_hub import ChatCompletionInput, TextGenerationInput
 from openai.types import EmbeddingCreateParams, completion_create_params
 from openai.types.chat import completion_create_params as chat_params
-from openai.types.responses import response_create_params
+from openai.types.responses import input_token_count_params, response_create_params
 
 from gateway.api.anthropic.messages import CountRequest, MessagesRequest
 from gateway.api.http.no_effect import fields_of
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
-from gateway.api.openai.responses import ResponseRequest
+from gateway.api.openai.responses import InputTokensRequest, ResponseRequest
 from gateway.api.openai.tokens import DetokenizeRequest, TokenizeRequest
 from gateway.api.retrieval.embeddings import EmbeddingRequest
 from gateway.api.retrieval.rerank import RerankRequest
@@ -168,6 +168,14 @@ ROUTES = {
         RESPONSES,
         (*_SCENES, {"input": LONG}, {"input": LOOP}),
     ),
+    "input_tokens": Route(
+        "/v1/responses/input_tokens",
+        "Responses",
+        (input_token_count_params.InputTokenCountParams, InputTokensRequest),
+        RESPONSES,
+        (*_SCENES, {"input": LONG}, {"input": LOOP}),
+        "responses",
+    ),
     "messages": Route("/v1/messages", "Messages", (*_ANTHROPIC, MessagesRequest), MESSAGES, _TURNS),
     "count_tokens": Route(
         "/v1/messages/count_tokens", "Messages", (MessageCountTokensParams, CountRequest), MESSAGES, _TURNS, "messages"
@@ -192,9 +200,10 @@ MOOT = {
     # Two names for one thing, with the same value:
     "max_(completion_)?tokens|messages.reasoning(_content)?": "max_(completion_)?tokens|'reasoning(_content)?'",
     "output_config.effort": "'thinking'",
+    "max_reasoning_tokens|thinking_token_budget": "max_reasoning_tokens|thinking_token_budget",
     # The model then writes no stop string, no second call, or no reasoning:
     "(parameters.)?stop(_sequences)?|.*parallel_tool.*": "schema|json|regex|choice|grammar|'stop|parallel_tool",
-    "thinking.*|.*effort|max_reasoning_tokens": "'(none|minimal|assistant|add_generation_prompt)'",
+    "thinking.*|.*effort|(max|include)_reasoning.*": "'(none|minimal|assistant|add_generation_prompt)'",
     r".*[._]id": "'(content|role)'",  # the template shows a call's id only beside one text
     r"top_n|max_tokens_per_doc|(parameters\.)?truncate.*": r"\('(documents|inputs?)',",  # the input is short
     # A reply that must be a call has no answer to constrain.
@@ -329,7 +338,7 @@ def search(tmp_path_factory):
                 tool = re.search(r"enum\W+([a-z]\w+)", str(constraint))
                 return Script(json.dumps({"name": tool[1]} if tool else {"a": 1}))
             if LOOP in prompt:
-                return Script("And round and round it goes. ", ends=False)
+                return Script("And round and round it goes.<|im_start|> ", ends=False)
             return Script(REPLY.partition("</think>\n\n")[2] if prompt.endswith("</think>\n\n") else REPLY)
 
         chat.script = script

@@ -1,7 +1,7 @@
 """Errors in Anthropic's shape."""
 
 from gateway.api.http.parsing import Json
-from gateway.types.errors import ApiError
+from gateway.types.errors import ApiError, ContextLengthError
 
 _TYPES = {
     401: "authentication_error",
@@ -20,5 +20,12 @@ def anthropic_error(error: ApiError) -> tuple[int, Json]:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     message = error.message_with(_NAMES)
     if error.code == "context_length_exceeded":  # Anthropic's clients shorten their history on these words
-        message = f"prompt is too long. {message}"
+        message = f"prompt is too long{_excess(error)}. {message}"
     return error.status, {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _excess(error: ApiError) -> str:
+    """In the form from which they read by how much."""
+    if isinstance(error, ContextLengthError) and error.most_tokens and error.length.endswith("tokens"):
+        return f": {error.length} > {error.most_tokens} maximum"
+    return ""

@@ -5,44 +5,24 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from gateway.access.caller import Caller
-from gateway.api.anthropic.blocks import Content, Turn, read_turns
-from gateway.api.anthropic.reply import MessageReply
+from gateway.api.anthropic.blocks import Content, Turn, TurnReader
+from gateway.api.anthropic.reply import MessageReply, WarmingReply
+from gateway.api.anthropic.tools import DeclaredChoice, DeclaredTool, Toolbox
 from gateway.api.http.exchange import Exchange
-from gateway.api.http.parsing import Json, require_shallow, without_nulls
-from gateway.api.http.unread import ReadAs, ReadIf, where
+from gateway.api.http.parsing import Json, require_shallow
+from gateway.api.http.unread import ReadAs, ReadIf
 from gateway.api.protocol import GenerationBody, Reply
-from gateway.api.shapes import MAX_MESSAGES, MAX_TOOLS, StopStrings, ToolName, conversation_of
+from gateway.api.shapes import MAX_MESSAGES, MAX_TOOLS, StopStrings, conversation_of
 from gateway.fleet.fleet import Fleet
 from gateway.pipeline.counting import prompt_for
 from gateway.prompt.effort import NO_REASONING
 from gateway.telemetry.record import RequestRecord
-from gateway.types.conversation import Tool
-from gateway.types.errors import invalid
 from gateway.types.generation import Sampling
-from gateway.types.job import Job, ToolChoice
-from gateway.types.notice import Notice, Notices
+from gateway.types.job import Job
+from gateway.types.notice import Notice
 from gateway.types.settings import ReasoningEffort, SamplingSettings, Share, Temperature, TokenLimit, TopK
 
-
-class _Tool(Struct):
-    name: ToolName | None = None
-    type: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
-
-    @property
-    def is_built_in(self) -> bool:
-        """Anthropic's own tools come without a schema, since its models know them."""
-        return self.type not in (None, "custom")
-
-
-class _ToolChoice(Struct, frozen=True):
-    read_if: ClassVar[ReadIf] = {"name": where("type", "tool")}
-
-    type: Literal["auto", "any", "tool", "none"]
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
+_MaxTokens = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class _Thinking(Struct):
@@ -78,7 +58,7 @@ class CountRequest(GenerationBody, kw_only=True):
         *("metadata", "cache_control", "service_tier", "speed"),
         *("inference_geo", "context_management"),
     )
-    read_as: ClassVar[ReadAs] = {"tools": {None: _Tool, "custom": _Tool}}
+    read_as: ClassVar[ReadAs] = {"tools": {None: DeclaredTool, "custom": DeclaredTool}}
     read_if: ClassVar[ReadIf] = {
         "output_format": lambda request: not (request.get("output_config") or {}).get("format"),
         "output_config": _effort_fits_thinking,
@@ -91,12 +71,12 @@ class CountRequest(GenerationBody, kw_only=True):
     model: str
     messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: Content = ""
-    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
-    tool_choice: _ToolChoice = _ToolChoice("auto")
+    tools: Annotated[list[DeclaredTool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: DeclaredChoice = DeclaredChoice("auto")
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None  # the earlier place of `output_config.format`
-    max_tokens: TokenLimit | None = None
+    max_tokens: _MaxTokens | None = None
     stop_sequences: StopStrings | None = None
     stream: bool = False
     temperature: Temperature | None = None
@@ -109,9 +89,11 @@ class CountRequest(GenerationBody, kw_only=True):
     stop_loops: bool | None = None
 
     def to_job(self, size: int) -> Job:
-        messages = read_turns(self.system, self.messages)
+        notices = set[Notice]()
+        toolbox = Toolbox(self.tools or [], notices)
+        messages = TurnReader(toolbox, notices).read(self.system, self.messages)
         has_prefill = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        tools, tool_choice = self._tools()
+        tools, loaded_tools, tool_choice = toolbox.choose(self.tool_choice)
         format_ = self.output_config.format or self.output_format
         if format_:
             require_shallow(format_.schema, "output_config.format.schema")
@@ -124,60 +106,28 @@ class CountRequest(GenerationBody, kw_only=True):
             size=size,
             settings=SamplingSettings(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
             sampling=Sampling(schema=format_.schema if format_ else None),
-            max_tokens=self.max_tokens,
+            max_tokens=1 if self.max_tokens == 0 else self.max_tokens,
             stop_strings=tuple(filter(None, self.stop_sequences or ())),
             stop_loops=self.stop_loops,
             streamed=self.stream,
             tool_choice=tool_choice,
+            loaded_tools=loaded_tools,
             reasoning_effort=effort,
             max_reasoning_tokens=self.thinking.budget_tokens if self.thinking else None,
             trim_history=self.trim_history,
             exact_turns=self.exact_turns,
             is_comparable=True,
             compare_with=self.diagnostics.previous_message_id if self.diagnostics else None,
-            notices=self._notices(),
+            notices=tuple(notices),
             schema_parameter="output_config.format",
         )
 
-    def _notices(self) -> Notices:
-        blocks = (block for turn in self.messages if isinstance(turn.content, list) for block in turn.content)
-        applies: dict[Notice, bool] = {
-            "tool_dropped": any(tool.is_built_in for tool in self.tools or ()),
-            "content_dropped": any(block.type == "redacted_thinking" for block in blocks),
-        }
-        return tuple(notice for notice in applies if applies[notice])
-
-    def _tools(self) -> tuple[list[Tool] | None, ToolChoice]:
-        """Builds each tool with the same keys, in the same order, as a chat request does, so the prompts are equal."""
-        tools: dict[str, Tool] = {}
-        for index, tool in enumerate(self.tools or ()):
-            if tool.is_built_in:
-                continue
-            if tool.name is None or tool.input_schema is None:
-                field = "input_schema" if tool.name else "name"
-                raise invalid(f"tools[{index}].{field}", "is required", "missing_required_parameter")
-            if tool.name in tools:
-                raise invalid(f"tools[{index}]", f"another tool is named {tool.name} too")
-            require_shallow(tool.input_schema, f"tools[{index}].input_schema")
-            fields = {"description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
-            tools[tool.name] = {"type": "function", "function": {"name": tool.name} | without_nulls(fields)}
-        choice = self.tool_choice
-        if choice.type == "tool" and choice.name not in tools:
-            raise invalid("tool_choice.name", "must name one of `tools` that has an `input_schema`")
-        if choice.type == "any" and not tools:
-            raise invalid("tool_choice", "requires a tool, and `tools` has none with an `input_schema`")
-        if choice.type == "none" or not tools:
-            return None, ToolChoice()
-        only = choice.name if choice.type == "tool" else None
-        parallel = not choice.disable_parallel_tool_use
-        return list(tools.values()), ToolChoice("auto" if choice.type == "auto" else "required", only, parallel)
-
 
 class MessagesRequest(CountRequest, kw_only=True):
-    max_tokens: TokenLimit
+    max_tokens: _MaxTokens
 
     def new_reply(self, record: RequestRecord) -> Reply:
-        return MessageReply(record, self.model, self.stop_sequences or [])
+        return (MessageReply if self.max_tokens else WarmingReply)(record, self.model, self.stop_sequences or [])
 
 
 async def count_tokens(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:

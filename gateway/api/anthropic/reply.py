@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from gateway.api.anthropic.blocks import INVALID_JSON
 from gateway.api.anthropic.errors import anthropic_error
 from gateway.api.http.parsing import Json, decode, require_shallow
@@ -78,6 +80,9 @@ class MessageReply(Reply):
     def error_event(self, error: ApiError) -> bytes:
         return b"event: error\n" + event(anthropic_error(error)[1])
 
+    def keepalive_event(self) -> bytes:
+        return _event("ping")
+
     def _ending_of(self, finish: Finish) -> Json:
         if truncation := finish.truncation:
             reason = "model_context_window_exceeded" if truncation.cause == "context_window" else "max_tokens"
@@ -85,6 +90,26 @@ class MessageReply(Reply):
         if finish.stop_string in self._stop_sequences:  # else it is an end of turn that the model wrote as text
             return {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_string}
         return {"stop_reason": "tool_use" if finish.reason == "tool_calls" else "end_turn", "stop_sequence": None}
+
+
+class WarmingReply(MessageReply):
+    """For `max_tokens: 0`, which only fills the engine's cache. No engine writes less than one token."""
+
+    def whole(self, updates: list[Update], usage: Usage) -> Json:
+        return super().whole([replace(update, parts=[]) for update in updates], _only_of_prompt(usage))
+
+    def events(self, update: Update) -> bytes:
+        return super().events(replace(update, parts=[]))
+
+    def last_events(self, usage: Usage) -> bytes:
+        return super().last_events(_only_of_prompt(usage))
+
+    def _ending_of(self, finish: Finish) -> Json:
+        return {"stop_reason": "max_tokens", "stop_sequence": None}
+
+
+def _only_of_prompt(usage: Usage) -> Usage:
+    return Usage(usage.prompt_tokens, usage.cached_tokens)
 
 
 def _event(kind: str, **fields: object) -> bytes:

@@ -125,19 +125,19 @@ class Exchange:
         await self._begin(status, {"content-type": "application/json", "content-length": str(len(content))})
         await self._send({"type": "http.response.body", "body": content})
 
-    def expect_stream(self, error_event: Callable[[ApiError], bytes]) -> None:
+    def expect_stream(self, error_event: Callable[[ApiError], bytes], keepalive_event: Callable[[], bytes]) -> None:
         """`error_event` writes a failure that comes after the headers."""
         self._error_event = error_event
         if self._config.keepalive_seconds:
-            self._keeping_alive = asyncio.create_task(self._keep_alive(self._config.keepalive_seconds))
+            self._keeping_alive = asyncio.create_task(self._keep_alive(self._config.keepalive_seconds, keepalive_event))
 
-    async def _keep_alive(self, seconds: float) -> None:
+    async def _keep_alive(self, seconds: float, keepalive_event: Callable[[], bytes]) -> None:
         """A comment sends the headers, so a request gets none while it is queued: it may yet end as a 429."""
         while True:
             left = self._silent_since + seconds - time.monotonic()
             has_left_queue = self.has_begun or self.record.backend != NONE
             if left <= 0 and has_left_queue and self.waiting_since is None:
-                await self.stream(b": keepalive\n\n")
+                await self.stream(b": keepalive\n\n" + keepalive_event())
             await asyncio.sleep(left if left > 0 else seconds)
 
     async def stream(self, events: bytes, *, more: bool = True) -> None:

@@ -40,13 +40,13 @@ NO_EFFECT = (
     NoEffect(("chat",), "response_format.json_schema.name response_format.json_schema.strict", _SCHEMA),
     NoEffect(("Responses",), "text.format.name text.format.strict", _SCHEMA),
     NoEffect(("chat", "Responses"), "*.detail=auto *.detail=high", "The model's processor chooses the resolution"),
-    NoEffect(("Messages",), "*.media_type", "An image's own bytes tell its type"),
+    NoEffect(("Messages",), "*.media_type", "An image's own bytes tell its type, and a document's source does"),
     NoEffect(("Responses",), "max_tool_calls", "It bounds OpenAI's own tools, of which none runs here"),
     NoEffect(_OPENAI, "stream_options.include_obfuscation=false", _ALWAYS),
     NoEffect(("chat", "completions"), "store=false", _ALWAYS),
     NoEffect(("Responses",), "stream_options.include_usage text.verbosity=medium", _ALWAYS),
-    NoEffect(("Responses", "Messages"), "tools.defer_loading=false", _ALWAYS),
-    NoEffect(("Messages",), "messages.content.is_error=false thinking.display=summarized", _ALWAYS),
+    NoEffect(("Responses",), "tools.defer_loading=false", _ALWAYS),
+    NoEffect(("Messages",), "messages.content.status=completed thinking.display=summarized", _ALWAYS),
 )
 
 

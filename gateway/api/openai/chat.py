@@ -18,6 +18,7 @@ from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import invalid
 from gateway.types.generation import Schema
 from gateway.types.job import Job, Usage
+from gateway.types.notice import Notice
 from gateway.types.settings import ReasoningEffort, ReasoningLimit, TokenLimit
 from gateway.types.update import CallArguments, CallStart, Part, Reasoning, Text, Update
 
@@ -91,10 +92,12 @@ class ChatRequest(Parameters, kw_only=True):
             raise invalid("unfinished_ids", "needs `continue_final_message: true`")
         schema = self.response_format.answer_schema() if self.response_format else None
         tools, tool_choice = choose_tools(read_tools(self.tools), self.tool_choice, self.parallel_tool_calls)
+        notices = set[Notice]()
+        messages = read_messages(self.messages, notices)
         job = Job(
             model=self.model,
             input=conversation_of(
-                read_messages(self.messages),
+                messages,
                 tools,
                 self.chat_template_kwargs,
                 self.add_generation_prompt,
@@ -114,6 +117,7 @@ class ChatRequest(Parameters, kw_only=True):
             max_reasoning_tokens=self.max_reasoning_tokens,
             trim_history=self.trim_history,
             exact_turns=self.exact_turns,
+            notices=tuple(notices),
         )
         return self.extend(job)
 
@@ -128,8 +132,8 @@ class _ChatReply(ChoicesReply):
         self._choices = range(request.n)
         self._with_ids = request.return_token_ids
         self._has_begun = False
-        # For each choice and field, a chunk as the bytes before and after that field's text.
-        self._frames: dict[tuple[int, object], tuple[bytes, bytes]] = {}
+        # For each choice and field, a chunk as the bytes around that field's text.
+        self._frames: dict[tuple[int, object], list[bytes]] = {}
 
     def whole(self, updates: list[Update], usage: Usage) -> Json:
         return super().whole(updates, usage) | self._prompt_ids(updates[0])
@@ -158,10 +162,10 @@ class _ChatReply(ChoicesReply):
             events += self.chunk({"index": index, "delta": {}, "logprobs": None} | ending(update))
         return events
 
-    def _new_frame(self, field: tuple[int, object], part: Text | Reasoning | CallArguments) -> tuple[bytes, bytes]:
-        before, _, after = self.chunk(_choice(field[0], _fields_of([replace(part, text="?")]))).rpartition(b'"?"')
-        self._frames[field] = before, after
-        return before, after
+    def _new_frame(self, field: tuple[int, object], part: Text | Reasoning | CallArguments) -> list[bytes]:
+        fields = _fields_of([replace(part, text="?")])
+        self._frames[field] = frame = self.chunk(_choice(field[0], fields)).rsplit(b'"?"', len(fields))
+        return frame
 
     def _open_choices(self, first: Update) -> bytes:
         """All at once, since the SDK fails on a choice that begins before a lower one."""
@@ -196,7 +200,8 @@ def _fields_of(parts: list[Part]) -> Json:
             case CallArguments():
                 arguments.setdefault(part.index, []).append(part.text)
     calls = [_call(index, starts.get(index), "".join(pieces)) for index, pieces in arguments.items()]
-    fields = {"content": "".join(text), "reasoning_content": "".join(reasoning), "tool_calls": calls}
+    thought = "".join(reasoning)  # DeepSeek's clients know one name for it, and vLLM's the other
+    fields = {"content": "".join(text), "reasoning_content": thought, "reasoning": thought, "tool_calls": calls}
     return {name: value for name, value in fields.items() if value}
 
 

@@ -5,16 +5,26 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from gateway.api.content import ROLES_WITH_IMAGES, content_fields, image_part
+from gateway.api.content import (
+    INSTRUCTING_ROLES,
+    ROLES_WITH_IMAGES,
+    ContentPart,
+    Unreadable,
+    content_fields,
+    image_part,
+    labelled,
+    text_in_file,
+)
 from gateway.api.http.parsing import Json, decode, require_shallow
 from gateway.api.http.unread import ReadIf, where
 from gateway.api.shapes import MAX_CALLS, MAX_MESSAGES
 from gateway.types.conversation import Message, tool_call
 from gateway.types.errors import ApiError, invalid, unsupported
-from gateway.types.image import ImagePart
+from gateway.types.notice import Notice
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _IMAGE_PARTS = ("image_url", "input_image")
+_FILE_PARTS = ("file", "input_file")
 
 
 class _ImageUrl(Struct):
@@ -24,11 +34,18 @@ class _ImageUrl(Struct):
     detail: str | None = None
 
 
-class Part(Struct):
+class _File(Struct):
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class Part(_File, kw_only=True):
     read_if: ClassVar[ReadIf] = {
         "text": where("type", *_TEXT_PARTS),
         "refusal": where("type", "refusal"),
         "image_url": where("type", *_IMAGE_PARTS),
+        "file": where("type", "file"),
+        **dict.fromkeys(_File.__struct_fields__, lambda part: part.get("type") in _FILE_PARTS and not part.get("file")),
         "detail": lambda part: part["detail"] == "low" and isinstance(part.get("image_url"), str),
     }
 
@@ -37,6 +54,7 @@ class Part(Struct):
     refusal: str | None = None
     image_url: _ImageUrl | str | None = None  # chat nests it, and Responses does not
     detail: str | None = None
+    file: _File | None = None  # likewise
 
 
 Content = str | list[Part] | None
@@ -75,17 +93,18 @@ class ChatMessage(Struct):
 ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
-def read_messages(messages: list[ChatMessage]) -> list[Message]:
-    return [_message(message, index) for index, message in enumerate(messages)]
+def read_messages(messages: list[ChatMessage], notices: set[Notice]) -> list[Message]:
+    return [_message(message, index, notices) for index, message in enumerate(messages)]
 
 
-def _message(message: ChatMessage, index: int) -> Message:
+def _message(message: ChatMessage, index: int, notices: set[Notice]) -> Message:
     role, content = message.role, message.content
     read: Message = {"role": role, "content": content}
-    if not isinstance(content, str):
+    if not isinstance(content, str) or role in INSTRUCTING_ROLES:
         if content is None and role != "assistant":
             raise invalid(f"messages[{index}].content", "is required", "missing_required_parameter")
-        read |= read_content(content or message.refusal, f"messages[{index}].content", role)
+        given = content if isinstance(content, str) else content or message.refusal
+        read = {"role": role} | read_content(given, f"messages[{index}].content", role, notices)
     if message.name:
         read["name"] = message.name
     if message.audio is not None:
@@ -109,31 +128,38 @@ def _message(message: ChatMessage, index: int) -> Message:
     return read
 
 
-def read_content(content: Content, place: str, role: str) -> Message:
+def read_content(content: Content, place: str, role: str, notices: set[Notice]) -> Message:
     """A message's `content`, and its `images` if it has any."""
     if not isinstance(content, list):
-        return {"content": content or ""}
-    return content_fields([_read_part(part, f"{place}[{index}]", role) for index, part in enumerate(content)])
+        text = content or ""
+        return content_fields([text], role, notices) if role in INSTRUCTING_ROLES else {"content": text}
+    parts = [each for index, part in enumerate(content) for each in _read_part(part, f"{place}[{index}]", role)]
+    return content_fields(parts, role, notices)
 
 
 def text_of(content: Content, place: str) -> str:
-    return str(read_content(content, place, "assistant")["content"])
+    return str(read_content(content, place, "assistant", set())["content"])
 
 
-def _read_part(part: Part, place: str, role: str) -> str | ImagePart:
+def _read_part(part: Part, place: str, role: str) -> list[ContentPart]:
     if part.type in _IMAGE_PARTS:
         if role not in ROLES_WITH_IMAGES:
             raise unsupported(f"{place}.type", "only a user's message or a tool's result can have an image")
         if part.image_url is None:
-            raise invalid(f"{place}.image_url", "is required: the gateway keeps no files", "missing_required_parameter")
+            problem = "is required: the gateway keeps no files"
+            return [Unreadable("image", f"{place}.image_url", problem, "missing_required_parameter")]
         given = _ImageUrl(part.image_url, part.detail) if isinstance(part.image_url, str) else part.image_url
-        return image_part(given.url, f"{place}.image_url", given.detail)
+        return [image_part(given.url, f"{place}.image_url", given.detail)]
+    file = part.file or part
+    if part.type in _FILE_PARTS and (text := text_in_file(file.file_data or "")) is not None:
+        return [*labelled(file=file.filename), text]
     if part.type not in _TEXT_PARTS and part.type != "refusal":
-        raise unsupported(f"{place}.type", f"the gateway takes text and images only, not {part.type[:40]}")
+        problem = f"the gateway takes only text, images, and text files in a `data:` URL, not this {part.type[:40]}"
+        return [Unreadable(part.type, f"{place}.type", problem)]
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:
         raise invalid(f"{place}.text", "is required", "missing_required_parameter")
-    return text
+    return [text]
 
 
 def read_arguments(arguments: str | Json | None, place: str) -> Json | str:

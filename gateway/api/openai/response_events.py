@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gateway.api.http.parsing import Json
 from gateway.api.http.wire import error_body, event
+from gateway.api.openai.response_reasoning import packed
 from gateway.api.openai.response_tools import Toolset, custom_input
 from gateway.api.openai.wire import logprob_body
 from gateway.api.protocol import Reply
@@ -31,8 +32,11 @@ _MISS_REASONS = {"model": "model_changed", "tools": "tools_changed", "effort": "
 
 
 class _Item:
-    def __init__(self, kind: _Kind, request_id: str, index: int, call: Json | None = None) -> None:
+    def __init__(
+        self, kind: _Kind, request_id: str, index: int, call: Json | None = None, is_packed: bool = False
+    ) -> None:
         self.kind = kind
+        self._is_packed = is_packed  # it has `encrypted_content`
         self.call = call  # the fields that say which call this is
         self.status = "in_progress"
         self.pieces: list[str] = []
@@ -57,13 +61,16 @@ class _Item:
             return body | self.call | self.arguments()
         content = [] if self.status == "in_progress" else [self.part()]
         own: Json = {"summary": []} if self.kind is _REASONING else {"role": "assistant"}
+        if content and self._is_packed:
+            own["encrypted_content"] = packed(content[0]["text"])
         return body | {"content": content} | own
 
 
 class ResponseReply(Reply):
     keeps_stream = True
 
-    def __init__(self, record: RequestRecord, echoed_fields: Json, toolset: Toolset) -> None:
+    def __init__(self, record: RequestRecord, echoed_fields: Json, toolset: Toolset, packs_reasoning: bool) -> None:
+        self._packs_reasoning = packs_reasoning
         self._record = record
         self._request_id = request_id = record.reply_id
         self._toolset = toolset
@@ -114,6 +121,19 @@ class ResponseReply(Reply):
         self._emit("response.failed", response=self._response("failed") | {"error": failure})
         return self._take_events()
 
+    def keepalive_event(self) -> bytes:
+        """An SDK may take a response in an event for the whole state, so inside an item it is an empty delta."""
+        if self._finish:  # the last events are being written
+            return b""
+        if self._items:
+            item = self._items[-1]
+            self._emit(f"{item.kind.event}.delta", **item.place, delta="", **_logprobs_field(item.kind, []))
+        elif self._sequence:
+            self._emit("response.in_progress", response=self._response("in_progress"))
+        else:
+            self._announce_start()
+        return self._take_events()
+
     def final(self, usage: Usage) -> Json:
         """The finished response. Every call gives the same dict, so the caller can change it before it is sent."""
         self._final = self._final or self._finished(usage)
@@ -130,7 +150,7 @@ class ResponseReply(Reply):
         kind = _REASONING if isinstance(part, Reasoning) else _MESSAGE
         if isinstance(part, CallArguments) or (self._items and self._items[-1].kind is kind):
             return None
-        return _Item(kind, self._request_id, len(self._items))
+        return _Item(kind, self._request_id, len(self._items), is_packed=kind is _REASONING and self._packs_reasoning)
 
     def _add(self, part: Part) -> Json:
         """Gives the `logprobs` field of the part's event."""

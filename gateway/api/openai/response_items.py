@@ -8,9 +8,11 @@ from msgspec import Struct
 from gateway.api.http.parsing import Json, convert, without_nulls
 from gateway.api.http.unread import Kinds, ReadIf, where
 from gateway.api.openai.messages import Content, read_arguments, read_content, text_of
+from gateway.api.openai.response_reasoning import packed, unpacked
 from gateway.api.openai.response_tools import CUSTOM_ARGUMENT, qualified_name
 from gateway.types.conversation import Message, tool_call
 from gateway.types.errors import invalid
+from gateway.types.notice import Notice
 
 
 class _MessageItem(Struct):
@@ -21,6 +23,14 @@ class _MessageItem(Struct):
 
 class _WithContent(Struct):
     content: Content = None
+    encrypted_content: str | None = None
+
+    def text(self, place: str, notices: set[Notice]) -> str:
+        text = text_of(self.content, place)
+        carried = unpacked(self.encrypted_content) if self.encrypted_content else text
+        if carried is None or (text and text != carried):
+            notices.add("parameter_ignored" if text else "content_dropped")
+        return text or carried or ""
 
 
 class _ReasoningItem(_WithContent, kw_only=True):
@@ -72,15 +82,15 @@ def is_reference(item: Json) -> bool:
     return item.get("type") == "item_reference" or without_nulls(item).keys() == {"id"}
 
 
-def read_items(items: Iterable[tuple[str, Json]]) -> list[Message]:
+def read_items(items: Iterable[tuple[str, Json]], notices: set[Notice]) -> list[Message]:
     """Each item comes with its place in the request, for errors."""
     messages: list[Message] = []
     for place, item in items:
-        _add_item(messages, without_nulls(item), place)
+        _add_item(messages, without_nulls(item), place, notices)
     return messages
 
 
-def _add_item(messages: list[Message], item: Json, place: str) -> None:
+def _add_item(messages: list[Message], item: Json, place: str, notices: set[Notice]) -> None:
     """A turn of the assistant's comes as several items: reasoning, then text, then calls."""
 
     def assistant_turn(*must_lack: str) -> Message:
@@ -92,13 +102,13 @@ def _add_item(messages: list[Message], item: Json, place: str) -> None:
     match kind := item.get("type", "message"):
         case "message":
             message = convert(item, _MessageItem, place)
-            content = read_content(message.content, f"{place}.content", message.role)
+            content = read_content(message.content, f"{place}.content", message.role, notices)
             if message.role == "assistant":
                 assistant_turn("content").update(content)
             else:
                 messages.append({"role": message.role} | content)
         case "reasoning":
-            thought = text_of(convert(item, _ReasoningItem, place).content, f"{place}.content")
+            thought = convert(item, _ReasoningItem, place).text(f"{place}.content", notices)
             turn = assistant_turn("reasoning_content", "content", "tool_calls")
             turn.update({"reasoning_content": thought} if thought else {})
         case "function_call" | "custom_tool_call":
@@ -108,7 +118,7 @@ def _add_item(messages: list[Message], item: Json, place: str) -> None:
             assistant_turn().setdefault("tool_calls", []).append(tool_call(call.call_id, name, arguments))
         case "function_call_output" | "custom_tool_call_output":
             result = convert(item, _ResultItem, place)
-            output = read_content(result.output, f"{place}.output", "tool")
+            output = read_content(result.output, f"{place}.output", "tool", notices)
             if not (result.call_id or result.name):
                 raise invalid(f"{place}.call_id", "is required", "missing_required_parameter")
             named = {} if result.call_id else {"name": qualified_name(result.namespace, result.name)}
@@ -124,8 +134,9 @@ def with_continuation(items: list[Json], output: list[Json]) -> list[Json]:
     if (last.get("type") or "message") != first["type"]:
         return items + output
     (part,) = first["content"]
-    start = text_of(convert(last, _WithContent).content, "previous_response_id")
-    return [*items[:-1], first | {"content": [part | {"text": start + part["text"]}]}, *output[1:]]
+    text = convert(last, _WithContent).text("previous_response_id", set()) + part["text"]
+    carried = {"encrypted_content": packed(text)} if "encrypted_content" in first else {}
+    return [*items[:-1], first | {"content": [part | {"text": text}]} | carried, *output[1:]]
 
 
 def listed_items(items: list[Json], response_id: str) -> list[Json]:

@@ -1,10 +1,9 @@
-"""Creating, fetching and deleting responses."""
+"""Creating, counting, fetching and deleting responses."""
 
 from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
-from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.api.http.exchange import SMALL_BODY_BYTES, Exchange
@@ -12,29 +11,28 @@ from gateway.api.http.parsing import Json, convert
 from gateway.api.http.wire import to_json
 from gateway.api.openai.response_events import ResponseReply
 from gateway.api.openai.response_items import listed_items
-from gateway.api.openai.response_storage import ResponseStorage
+from gateway.api.openai.response_storage import ResolvedInput, ResponseStorage
 from gateway.api.openai.response_tools import Toolset
-from gateway.api.openai.responses import ResponseRequest
+from gateway.api.openai.responses import ENCRYPTED_REASONING, InputTokensRequest, ResponseRequest
 from gateway.api.protocol import run_for, written
 from gateway.fleet.fleet import Fleet
+from gateway.pipeline.counting import prompt_for
 from gateway.types.errors import invalid, unsupported
 from gateway.types.job import Job
 
 
 async def create_response(storage: ResponseStorage, fleet: Fleet, exchange: Exchange, caller: Caller) -> object:
     record = caller.record
-    request, size = await exchange.parse(caller, ResponseRequest, lambda body, size: (body, size))
-    if request.refers_to_stored:
-        await caller.charge_request()  # a few bytes of request can load megabytes
-    input_ = await storage.resolve(record, request.previous_response_id, request.items, size)
+    request, input_ = await _read(ResponseRequest, storage, exchange, caller)
     is_stored = request.store is not False and storage.is_on
     if is_stored or input_.image_digests:
         record.image_digests = input_.image_digests
 
     def translate() -> tuple[Job, ResponseReply]:
         tools = Toolset(request.tools)
-        job = replace(request.job_for(input_, tools), preferred_model=input_.model)
-        return job, ResponseReply(record, request.echoed_fields(tools) | {"store": is_stored}, tools)
+        job, echoed = request.job_for(input_, tools), request.echoed_fields(tools) | {"store": is_stored}
+        packs_reasoning = not is_stored or ENCRYPTED_REASONING in request.include
+        return job, ResponseReply(record, echoed, tools, packs_reasoning)
 
     job, reply = await caller.run(translate, inline=input_.size <= SMALL_BODY_BYTES)
     if request.store and not storage.is_on:
@@ -47,6 +45,28 @@ async def create_response(storage: ResponseStorage, fleet: Fleet, exchange: Exch
             response["store"] = False
             record.notify("response_not_stored")
     return await written(lambda: Raw(to_json(whole)) if whole else reply.last_events(record.usage), caller)
+
+
+async def count_input_tokens(storage: ResponseStorage, fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
+    request, input_ = await _read(InputTokensRequest, storage, exchange, caller)
+    is_small = input_.size <= SMALL_BODY_BYTES
+    job = await caller.run(lambda: request.job_for(input_, Toolset(request.tools)), inline=is_small)
+    _, prompt = await prompt_for(fleet, job, caller)
+    return {"object": "response.input_tokens", "input_tokens": prompt.length}
+
+
+async def refuse_to_compact(exchange: Exchange, caller: Caller) -> Json:
+    advice = "Ask the model for a summary, or have `truncation: auto` drop the oldest turns."
+    raise invalid(None, f"/v1/responses/compact is not served. {advice}", "unsupported_route")
+
+
+async def _read(
+    shape: type[ResponseRequest], storage: ResponseStorage, exchange: Exchange, caller: Caller
+) -> tuple[ResponseRequest, ResolvedInput]:
+    request, size = await exchange.parse(caller, shape, lambda body, size: (body, size))
+    if request.refers_to_stored:
+        await caller.charge_request()  # a few bytes of request can load megabytes
+    return request, await storage.resolve(caller.record, request.previous_response_id, request.items, size)
 
 
 class _Retrieval(Struct):

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from gateway.api.http.parsing import Json, convert, require_shallow
+from gateway.api.http.parsing import Body, Json, convert, require_shallow
 from gateway.api.http.unread import ReadAs, ReadIf, where
 from gateway.api.openai.parameters import Parameters, answer_schema
 from gateway.api.openai.response_items import ITEMS, is_reference, read_items
@@ -15,9 +15,11 @@ from gateway.api.shapes import MAX_MESSAGES, Alternatives, conversation_of
 from gateway.types.conversation import Message
 from gateway.types.errors import invalid
 from gateway.types.job import Job
+from gateway.types.notice import Notice
 from gateway.types.settings import ReasoningEffort, ReasoningLimit, TokenLimit
 
 _LOGPROBS = "message.output_text.logprobs"
+ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
 
 class _Format(Struct):
@@ -43,7 +45,7 @@ class ResponseRequest(Parameters, kw_only=True):
     api = "Responses"
     ignored = (*Parameters.ignored, "max_tool_calls", "client_metadata")
     read_as: ClassVar[ReadAs] = {"input": ITEMS, "text": _Text, "tools": TOOLS, "tool_choice": ToolChoiceFields}
-    read_if: ClassVar[ReadIf] = {"include": where("include", [_LOGPROBS])}
+    read_if: ClassVar[ReadIf] = {"include": lambda request: {*request["include"]} <= {_LOGPROBS, ENCRYPTED_REASONING}}
     refused: ClassVar[dict[str, tuple[object, str]]] = {
         "conversation": (None, "the gateway has no conversation objects; use `previous_response_id`"),
         "prompt": (None, "the gateway stores no prompt templates; use `instructions`"),
@@ -87,15 +89,18 @@ class ResponseRequest(Parameters, kw_only=True):
         format_ = convert(self.text or {}, _Text, "text").format or _Format()
         tools, tool_choice = toolset.choose(self.tool_choice, self.parallel_tool_calls)
         logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
+        notices = set(toolset.notices)
+        messages = self._messages(input_, notices)
         job = Job(
             model=self.model,
             input=conversation_of(
-                self._messages(input_),
+                messages,
                 tools,
                 self.chat_template_kwargs,
                 continue_final_message=self.continue_final_message,
             ),
             size=input_.size,
+            preferred_model=input_.model,
             settings=self.settings,
             sampling=self.sampling(logprobs, answer_schema(format_.type, format_.schema, "text.format.schema")),
             max_tokens=self.max_output_tokens,
@@ -109,7 +114,7 @@ class ResponseRequest(Parameters, kw_only=True):
             exact_turns=self.exact_turns,
             is_comparable=True,
             compare_with=self.prompt_cache_options.comparison_response_id if self.prompt_cache_options else None,
-            notices=toolset.notices,
+            notices=tuple(notices),
             prompt_parameter="input",
             schema_parameter="text.format",
         )
@@ -127,10 +132,21 @@ class ResponseRequest(Parameters, kw_only=True):
             "tools": toolset.served,
         }
 
-    def _messages(self, input_: ResolvedInput) -> list[Message]:
+    def _messages(self, input_: ResolvedInput, notices: set[Notice]) -> list[Message]:
         """The instructions of an earlier response do not carry over."""
         if not (input_.own or input_.earlier):
             raise invalid("input", "is required", "missing_required_parameter")
-        system: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        system = [("instructions", {"role": "system", "content": self.instructions})] if self.instructions else []
         earlier = [("previous_response_id", item) for item in input_.earlier]
-        return system + read_items(earlier + [(f"input[{index}]", item) for index, item in enumerate(input_.own)])
+        own = [(f"input[{index}]", item) for index, item in enumerate(input_.own)]
+        return read_items([*system, *earlier, *own], notices)
+
+
+class InputTokensRequest(ResponseRequest, kw_only=True):
+    """Any request for a response."""
+
+    model: str = ""
+
+
+class CompactRequest(Body):
+    """Not served."""

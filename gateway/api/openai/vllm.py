@@ -11,11 +11,12 @@ from gateway.api.http.unread import ReadIf, where
 from gateway.api.protocol import GenerationBody
 from gateway.api.shapes import read_schema
 from gateway.types.errors import invalid, unsupported
-from gateway.types.job import Job
+from gateway.types.job import Job, Texts
 from gateway.types.settings import Priority
 
 _Text = Annotated[str, Meta(min_length=1)]
 _Choice = Annotated[list[_Text], Meta(min_length=1)]
+_NO_BUDGET = -1
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
@@ -38,6 +39,9 @@ class VllmParameters(GenerationBody, kw_only=True):
     ignore_eos: bool = False
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=128)] = ()
     include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = False  # not vLLM's default: the client gets what the model wrote
+    include_reasoning: bool = True
+    thinking_token_budget: Annotated[int, Meta(ge=_NO_BUDGET, le=2**63 - 1)] = _NO_BUDGET
     priority: Priority | None = None
     cache_salt: _Text | None = None
     structured_outputs: _StructuredOutputs | None = None
@@ -61,13 +65,27 @@ class VllmParameters(GenerationBody, kw_only=True):
             **constraint,
         )
         return replace(
-            job,
+            self._with_reasoning(job),
             sampling=sampling,
             includes_stop=self.include_stop_str_in_output,
+            skips_special_tokens=self.skip_special_tokens,
             stop_loops=False if self.ignore_eos and job.stop_loops is None else job.stop_loops,
             priority=self.priority,
             schema_parameter=parameter,
         )
+
+    def _with_reasoning(self, job: Job) -> Job:
+        budget = None if self.thinking_token_budget == _NO_BUDGET else self.thinking_token_budget
+        if budget is None and self.include_reasoning:
+            return job
+        if isinstance(job.input, Texts):
+            name = "include_reasoning" if budget is None else "thinking_token_budget"
+            raise unsupported(name, "the gateway looks for reasoning only in the reply to a conversation")
+        if job.max_reasoning_tokens is None:
+            job = replace(job, max_reasoning_tokens=budget)
+        elif budget not in (None, job.max_reasoning_tokens):
+            job = replace(job, notices=(*job.notices, "parameter_ignored"))
+        return replace(job, includes_reasoning=self.include_reasoning)
 
     def _constraint(self, job: Job) -> tuple[str, dict[str, Any]]:
         """The parameter that constrains the answer, and the field of Sampling that it sets."""

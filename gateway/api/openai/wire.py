@@ -46,9 +46,10 @@ class ChoicesReply(Reply):
 
 def ending(update: Update) -> Json:
     finish = update.finish
-    if finish and finish.truncation:
-        return {"finish_reason": finish.reason, "truncation": finish.truncation}
-    return {"finish_reason": finish.reason if finish else None}
+    if finish is None:
+        return {"finish_reason": None}
+    fields: Json = {"finish_reason": finish.reason, "stop_reason": finish.requested_stop}
+    return fields | {"truncation": finish.truncation} if finish.truncation else fields
 
 
 def token_fields(update: Update) -> Json:

@@ -1,5 +1,7 @@
 """Anthropic's SDK against a gateway process. The engine is scripted, since a small model neither thinks nor calls."""
 
+import re
+
 import anthropic
 import pytest
 
@@ -227,7 +229,6 @@ def test_a_choice_holds_after_the_reasoning_and_a_stop_sequence_is_still_named(g
 
 
 DOCUMENT = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
-IN_A_RESULT = {"type": "tool_result", "tool_use_id": "c", "content": [DOCUMENT]}
 
 
 @pytest.mark.parametrize(
@@ -240,7 +241,7 @@ IN_A_RESULT = {"type": "tool_result", "tool_use_id": "c", "content": [DOCUMENT]}
             "invalid_request_error",
             "content[0].type: the gateway takes no `document`",
         ),
-        ({"messages": user([IN_A_RESULT])}, 400, "invalid_request_error", "messages[0].content[0].content[0].type"),
+        ({"max_tokens": -1}, 400, "invalid_request_error", "max_tokens"),
         ({"messages": user([{"type": "text"}])}, 400, "invalid_request_error", "content[0].text: is required"),
         ({"messages": [{"role": "tool", "content": "a"}]}, 400, "invalid_request_error", "messages[0].role: must be"),
         ({"tools": [{"name": "t"}]}, 400, "invalid_request_error", "tools[0].input_schema"),
@@ -258,6 +259,24 @@ def test_a_refusal_has_anthropics_shape(gateway, fields, status, kind, words):
     body = response.json()
     assert (response.status_code, body["type"], body["error"]["type"]) == (status, "error", kind)
     assert words in body["error"]["message"]
+
+
+def test_a_prompt_that_is_too_long_says_by_how_much(client):
+    fields = {"model": "chat", "messages": user("7" * 2000)}
+    with pytest.raises(anthropic.BadRequestError) as refusal:
+        client.messages.create(**fields, max_tokens=9)
+    found = re.match(r"prompt is too long: (\d+) tokens > (\d+) maximum", refusal.value.body["error"]["message"])
+    assert (int(found[1]), int(found[2])) == (client.messages.count_tokens(**fields).input_tokens, 1023)
+
+
+@pytest.mark.parametrize("reply", ["Hello.", ""])
+def test_max_tokens_0_only_warms_the_cache(client, engine, reply):
+    engine.say(reply)
+    message, warmed = in_both_modes(client, max_tokens=0), engine.requests[-1]
+    assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
+    assert (message.usage.input_tokens, warmed["max_tokens"]) == (len(warmed["prompt"]), 1)
+    client.messages.create(**request())
+    assert engine.requests[-1]["prompt"] == warmed["prompt"]
 
 
 def test_keys_and_their_limits_apply(client):

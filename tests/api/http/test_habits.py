@@ -1,5 +1,6 @@
 """What browsers, proxies and callers' own tooling expect of a server."""
 
+import anthropic
 import pytest
 
 from gateway.config.load import parse
@@ -56,6 +57,28 @@ def test_the_sdk_passes_over_comments_and_an_unstreamed_reply_has_none(tuned):
     engine.say("Hello", delay=0.2)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in gateway.chat(stream=True)) == "Hello"
     assert gateway.chat().choices[0].message.content == "Hello"
+
+
+def test_a_silent_response_gets_events_of_its_own(tuned):
+    gateway, engine = tuned
+    engine.say("Hello there", delay=0.5)
+    with gateway.client.responses.stream(model="chat", input="Hi") as stream:
+        events = list(stream)
+        assert stream.get_final_response().output_text == "Hello there"
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    kinds = [event.type for event in events]
+    assert kinds[:3] == ["response.created", "response.in_progress", "response.in_progress"]
+    deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
+    assert "" in deltas and "".join(deltas) == "Hello there"
+
+
+def test_a_silent_message_gets_pings(tuned):
+    gateway, engine = tuned
+    engine.say("Hello", delay=0.3)
+    request = {"model": "chat", "max_tokens": 9, "messages": user("Hi")}
+    assert 'event: ping\ndata: {"type":"ping"}\n\n' in gateway.post("/v1/messages", stream=True, **request).text
+    with anthropic.Anthropic(base_url=gateway.url, api_key="none").messages.stream(**request) as stream:
+        assert stream.get_final_text() == "Hello"
 
 
 def test_a_queued_stream_keeps_its_429(tuned):

@@ -59,6 +59,22 @@ def test_structured_output(gateway, engine):
     assert '"required":["name"]' in engine.requests[-1]["structured_outputs"]["structural_tag"]
 
 
+def test_input_tokens_counts_the_prompt_that_the_engine_gets(gateway, engine):
+    responses = gateway.client.responses
+    first = responses.create(model="chat", input="Hi")
+    tools = [{"type": "function", "name": "look", "parameters": {"type": "object"}}]
+    request = {"model": "chat", "input": "Go on", "instructions": "Be brief.", "tools": tools}
+    count = responses.input_tokens.count(**request, previous_response_id=first.id)
+    assert (count.object, len(engine.requests)) == ("response.input_tokens", 1)
+    responses.create(**request, previous_response_id=first.id)
+    assert count.input_tokens == len(engine.requests[-1]["prompt"])
+
+
+def test_compact_says_that_it_is_not_served(gateway):
+    with pytest.raises(openai.BadRequestError, match="compact is not served"):
+        gateway.client.responses.compact(model="chat", input="Hi")
+
+
 def test_a_failure_in_the_stream_raises_in_the_sdk(gateway, engine):
     engine.say('{"a": 1}', fault="error", fault_after=2)
     request = {"input": "Hi", "text": {"format": {"type": "json_object"}}, "stream": True}

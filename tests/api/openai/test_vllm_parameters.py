@@ -22,6 +22,34 @@ def test_the_stop_string_is_kept_on_request_but_not_the_end_of_turn(gateway, eng
     assert in_both_modes(gateway, include_stop_str_in_output=True)["text"] == "one two three"
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_stop_reason_is_the_stop_that_the_request_named(gateway, engine, path, stream):
+    engine.say("one two three")
+    (two,) = engine.encode(" two")
+    prompt = {"prompt": "Count"} if path == "/v1/completions" else {}
+    named = [({"stop": ["x", "tw"]}, "tw"), ({"stop_token_ids": [two]}, two), ({"stop": "x"}, None)]
+    for fields, reason in [*named, ({"max_tokens": 1}, None)]:
+        response = gateway.post(path, stream=stream, **prompt, **fields)
+        assert (stream_events(response)[-2] if stream else response.json())["choices"][0]["stop_reason"] == reason
+
+
+def test_special_tokens_are_skipped_only_on_request(gateway, engine):
+    engine.say("a<|im_start|>b")
+    assert in_both_modes(gateway)["text"] == "a<|im_start|>b"
+    reply = in_both_modes(gateway, skip_special_tokens=True)
+    assert (reply["text"], reply["usage"]["completion_tokens"]) == ("ab", 4)
+    (choice,) = gateway.post("/v1/completions", prompt="A", skip_special_tokens=True, logprobs=0).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("ab", [0, 1])
+    response = gateway.post("/v1/responses", input="A", skip_special_tokens=True)
+    assert response.json()["output"][0]["content"][0]["text"] == "ab"
+
+
+@pytest.mark.parametrize("field", [{"thinking_token_budget": 5}, {"include_reasoning": False}])
+def test_a_completion_has_no_reasoning_to_bound_or_hide(gateway, field):
+    assert error_of(gateway.post("/v1/completions", prompt="A", **field))["param"] in field
+
+
 def test_ignore_eos_writes_to_the_limit(gateway, engine):
     engine.say("a<|im_end|>b", ends=False)
     reply = in_both_modes(gateway, ignore_eos=True, max_tokens=4)

@@ -43,7 +43,8 @@ const NOTICES = {
   max_tokens_clamped: "The token limit was lowered to what the model allows.",
   markers_neutralized: "This backend takes text, so each typed marker got a zero-width space to keep it text.",
   characters_lost: "The tokenizer drops or changes some characters of this prompt.",
-  content_dropped: "The chat template leaves out a part of a message.",
+  content_dropped: "A part of a message was left out, since the chat template or the model cannot take it.",
+  billing_header_dropped: "The billing line at the top of the instructions was left out, so that prompts share a prefix.",
 };
 
 /** The gateway's messages put names in backticks. */
