@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from gateway.prompt.fast import Encode
-from gateway.types.errors import ApiError
+from gateway.types.errors import ApiError, ContextLengthError
 
 # This far beyond the context, a prompt is still counted exactly.
 _SPARE_TOKENS, _SPARE_CHARACTERS = 2**18, 2**21
@@ -77,7 +77,7 @@ def context_length_exceeded(
     context = f"This model's maximum context length is {context_length} tokens{share}. " if context_length else ""
     advice = "." if parameter == "prompt" else ", or have trim_history drop earlier turns."
     message = f"{context}This prompt has {length}. Shorten it{advice}"
-    return ApiError(400, "context_length_exceeded", message, param=parameter)
+    return ContextLengthError(message, parameter, length, max_prompt_tokens or context_length)
 
 
 def input_too_long(parameter: str, length: str, most: int) -> ApiError:
