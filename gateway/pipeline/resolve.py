@@ -33,7 +33,7 @@ def resolve(job: Job, model: ChatModel, target: Target, caller: Caller) -> Resol
         fields["sampling"] = replace(sampling, logprobs=0)
     tools, fields["template_defaults"] = {}, None
     if isinstance(job.input, Conversation):
-        tools = {tool["function"]["name"]: tool for tool in job.input.tools or ()}
+        tools = {tool["function"]["name"]: tool for tool in (*(job.input.tools or ()), *job.loaded_tools)}
         if job.input.template_kwargs:
             fields["client_variables"] = frozenset(job.input.template_kwargs)
         fields |= _chat_defaults(job, job.input, layers) if layers else {}
