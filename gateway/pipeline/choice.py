@@ -36,6 +36,7 @@ class ChoiceWriter:
         self._history = history
         self._parts: list[Part] = []  # that the client has got
         self._is_respelt = False
+        self._has_skipped = False  # a special token, which must not come back unseen in a kept turn
         self._slot = Slot(model.scheduler, caller.record)  # kept from one generation to the next
         self._held_per_token = choice.request.job.held_per_token
         self._spent = 0  # tokens, in all generations
@@ -52,7 +53,7 @@ class ChoiceWriter:
         last = replace(last, finish=finish)
         prompt, history = self._choice.prompt, self._history
         # Before the client can send it back. A prompt that ends inside a character has no text to be found by.
-        if history and not prompt.unfinished_ids:
+        if history and not (prompt.unfinished_ids or self._has_skipped):
             includes_stop = self._choice.request.job.includes_stop
             make = partial(
                 entries_for, history, prompt, self._parts + last.parts, finish, self._is_respelt, includes_stop
@@ -90,6 +91,7 @@ class ChoiceWriter:
         assert output is not None and output.finish is not None
         self._record.notify(*output.notices)
         self._is_respelt |= output.is_respelt
+        self._has_skipped |= output.has_skipped
         schema = request.sampling.schema if output.finish.reason == "stop" else None
         if schema is not None and not await self._caller.run(lambda: conforms(output.text, schema)):
             self._record.notify("schema_broken")  # any engine's grammar can be wrong

@@ -69,6 +69,8 @@ class SteeredChoiceWriter(ChoiceWriter):
             await self._steer()
             has_called = self._calls and not self._has_broken_call
             finish = Finish("tool_calls" if has_called else "stop", None, self._reasoning_tokens, self._stop_string)
+            if self._output and self._output.finish:
+                finish = replace(finish, requested_stop=self._output.finish.requested_stop)
         except _CutError as cut:
             finish = Finish("length", cut.truncation, self._reasoning_tokens)
         await self._settle()
