@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import re
 from contextlib import suppress
 from itertools import groupby
@@ -10,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.api.shapes import join_parts
-from gateway.types.conversation import Message
+from gateway.types.conversation import Message, Tool
 from gateway.types.errors import invalid
 from gateway.types.image import ImagePart
 from gateway.types.notice import Notice
@@ -49,6 +50,13 @@ def text_in_file(url: str) -> str | None:
 def labelled(**fields: str | None) -> list[ContentPart]:
     """The lines that stand before a document's text."""
     return [f"{name.capitalize()}: {value}" for name, value in fields.items() if value]
+
+
+def found_tool(tool: Tool, *, is_new: bool) -> str:
+    """What the model reads in the result of a search. The template's list stays as it was, and so does the prefix."""
+    if is_new:
+        return f"You can now call this tool too:\n{json.dumps(tool, ensure_ascii=False)}"
+    return f"You can call the tool {tool['function']['name']}, which is defined above."
 
 
 def content_fields(parts: list[ContentPart], role: str, notices: set[Notice]) -> Message:

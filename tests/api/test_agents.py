@@ -21,8 +21,8 @@ def text(words):
     return {"type": "text", "text": words}
 
 
-def call(name):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': {}})}\n</tool_call>"
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def send(gateway, path, messages, **fields):
@@ -157,3 +157,32 @@ def test_a_deferred_tool_is_shown_at_once_if_no_search_can_load_it(gateway, engi
     engine.say('{"name": "weigh"}')
     assert send(gateway, MESSAGES, user("Hi"), **fields).status_code == 200
     assert "Weighs a plum." in engine.last_prompt
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_clients_search_loads_a_tool_through_responses(gateway, engine, stream):
+    def output(**request):
+        request |= {"model": "chat", "tools": [{"type": "tool_search", "execution": "client", "description": "Finds."}]}
+        if not stream:
+            return gateway.client.responses.create(**request)
+        with gateway.client.responses.stream(**request) as events:
+            return events.get_final_response()
+
+    engine.say(call("tool_search", query="scales"))
+    searched, first = output(input="Weigh it"), engine.last_prompt
+    (search,) = searched.output
+    assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"query": "scales"})
+
+    engine.say(call("box__weigh"))
+    weigh = {"type": "function", "name": "weigh", "description": "Weighs a plum.", "defer_loading": True}
+    found = {"type": "tool_search_output", "call_id": search.call_id, "execution": "client"}
+    found["tools"] = [{"type": "namespace", "name": "box", "tools": [weigh]}]
+    (called,) = output(input=[found], previous_response_id=searched.id).output
+    assert (called.type, called.namespace, called.name) == ("function_call", "box", "weigh")
+    assert engine.last_prompt.startswith(first + call("tool_search", query="scales"))
+    assert "Weighs a plum." in engine.last_prompt and "defer_loading" not in engine.last_prompt
+    assert not notices_of(
+        gateway.post(
+            RESPONSES, input=[found], previous_response_id=searched.id, tools=[weigh | {"defer_loading": False}]
+        )
+    )

@@ -95,10 +95,14 @@ RESPONSES = {
         {"type": "message", "role": "assistant", "content": [text("output_text")]},
         {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "a", "output": [text("input_text")]},
+        {"type": "message", "role": "assistant", "content": "So."},
+        {"type": "tool_search_call", "call_id": "b", "arguments": {}},
+        {"type": "tool_search_output", "call_id": "b", "tools": [{"type": "function", **FUNCTION, "name": "found"}]},
     ],
     "tools": [
         {"type": "function", "strict": False, **FUNCTION},
         {"type": "custom", "name": "plum"},
+        {"type": "tool_search", "execution": "client"},
         {"type": "namespace", "name": "box", "description": "A box.", "tools": [{"type": "function", "name": "lid"}]},
     ],
 }

@@ -1,10 +1,10 @@
 """Anthropic's tools: those that the template shows, and those that a search loads later."""
 
-import json
 from typing import ClassVar, Literal
 
 from msgspec import Struct
 
+from gateway.api.content import found_tool
 from gateway.api.http.parsing import Json, require_shallow, without_nulls
 from gateway.api.http.unread import ReadIf, where
 from gateway.api.shapes import ToolName
@@ -37,8 +37,6 @@ class DeclaredChoice(Struct, frozen=True):
 
 
 class Toolbox:
-    """A deferred tool's definition stands in the result that found it, so the prompt before that stays as it was."""
-
     def __init__(self, declared: list[DeclaredTool], notices: set[Notice]) -> None:
         self._tools: dict[str, Tool] = {}
         self._loaded: dict[str, Tool] = {}
@@ -68,10 +66,9 @@ class Toolbox:
         """What the model reads for a reference. A definition comes once, so references cannot make a huge prompt."""
         if name not in self._tools:
             return None
-        if name in self._loaded or name not in self._deferred:
-            return f"You can call the tool {name}, which is defined above."
-        self._loaded[name] = self._tools[name]
-        return f"You can now call this tool too:\n{json.dumps(self._tools[name], ensure_ascii=False)}"
+        if is_new := name in self._deferred and name not in self._loaded:
+            self._loaded[name] = self._tools[name]
+        return found_tool(self._tools[name], is_new=is_new)
 
     def choose(self, choice: DeclaredChoice) -> tuple[list[Tool] | None, tuple[Tool, ...], ToolChoice]:
         """The tools for the template, those that the history has loaded, and what the model must do with them."""

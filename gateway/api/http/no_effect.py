@@ -34,7 +34,7 @@ NO_EFFECT = (
     NoEffect(("chat",), "messages.parsed messages.tool_calls.index messages.tool_calls.type=function", _SENT_BACK),
     NoEffect(("chat",), "messages.tool_calls.function.parsed_arguments", _SENT_BACK),
     NoEffect(("Responses",), "input.id input.status input.parsed_arguments input.caller.type=direct", _SENT_BACK),
-    NoEffect(("Responses",), "input.content.logprobs input.content.parsed", _SENT_BACK),
+    NoEffect(("Responses",), "input.content.logprobs input.content.parsed input.execution", _SENT_BACK),
     NoEffect(("Messages",), "messages.content.signature messages.content.parsed_output", _SENT_BACK),
     NoEffect(("Messages",), "messages.content.caller.type=direct", _SENT_BACK),
     NoEffect(("chat",), "response_format.json_schema.name response_format.json_schema.strict", _SCHEMA),
@@ -46,6 +46,7 @@ NO_EFFECT = (
     NoEffect(("chat", "completions"), "store=false", _ALWAYS),
     NoEffect(("Responses",), "stream_options.include_usage text.verbosity=medium", _ALWAYS),
     NoEffect(("Responses",), "tools.defer_loading=false", _ALWAYS),
+    NoEffect(("Responses",), "input.tools.defer_loading input.tools.tools.defer_loading", "A search has loaded it"),
     NoEffect(("Messages",), "messages.content.status=completed thinking.display=summarized", _ALWAYS),
 )
 

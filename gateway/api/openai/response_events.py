@@ -1,11 +1,13 @@
 """A reply of /v1/responses: its output items, and the events that announce them."""
 
 import time
+from contextlib import suppress
 
 from msgspec import Struct
 
 from gateway.api.http.parsing import Json
 from gateway.api.http.wire import error_body, event
+from gateway.api.openai.messages import read_arguments
 from gateway.api.openai.response_reasoning import packed
 from gateway.api.openai.response_tools import Toolset, custom_input
 from gateway.api.openai.wire import logprob_body
@@ -27,6 +29,8 @@ _MESSAGE = _Kind("message", "msg", "response.output_text")
 _REASONING = _Kind("reasoning", "rs", "response.reasoning_text")
 _CALL = _Kind("function_call", "fc", "response.function_call_arguments")
 _CUSTOM_CALL = _Kind("custom_tool_call", "ctc", "response.custom_tool_call_input")
+_SEARCH_CALL = _Kind("tool_search_call", "tsc", "")  # it has only the events of every item
+_CALLS = {"function": _CALL, "custom": _CUSTOM_CALL, "tool_search": _SEARCH_CALL}
 _NO_MISS = {None: "cache_hit", "not_found": "comparison_response_not_found", "unavailable": "unavailable"}
 _MISS_REASONS = {"model": "model_changed", "tools": "tools_changed", "effort": "reasoning_effort_changed"}
 
@@ -53,6 +57,9 @@ class _Item:
 
     def arguments(self) -> Json:
         text = "".join(self.pieces)
+        if self.kind is _SEARCH_CALL:
+            with suppress(ApiError):
+                return {"arguments": read_arguments(text, "arguments")}
         return {"input": custom_input(text)} if self.kind is _CUSTOM_CALL else {"arguments": text}
 
     def body(self) -> Json:
@@ -101,7 +108,7 @@ class ResponseReply(Reply):
             if item := self._item_opened_by(part):
                 self._announce(item)
             logprobs, item = self._add(part), self._items[-1]
-            if not isinstance(part, CallStart) and part.text and item.kind is not _CUSTOM_CALL:
+            if not isinstance(part, CallStart) and part.text and item.kind is not _CUSTOM_CALL and item.kind.event:
                 self._emit(f"{item.kind.event}.delta", **item.place, delta=part.text, **logprobs)
         if update.finish:
             self._end(update)
@@ -123,7 +130,7 @@ class ResponseReply(Reply):
 
     def keepalive_event(self) -> bytes:
         """An SDK may take a response in an event for the whole state, so inside an item it is an empty delta."""
-        if self._finish:  # the last events are being written
+        if self._finish or (self._items and not self._items[-1].kind.event):
             return b""
         if self._items:
             item = self._items[-1]
@@ -145,8 +152,9 @@ class ResponseReply(Reply):
     def _item_opened_by(self, part: Part) -> _Item | None:
         if isinstance(part, CallStart):
             tool = self._toolset.name_of(part.name)
-            call = {"call_id": part.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
-            return _Item(_CUSTOM_CALL if tool.is_custom else _CALL, self._request_id, len(self._items), call)
+            named = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+            call = {"call_id": part.id} | ({"execution": "client"} if tool.kind == "tool_search" else named)
+            return _Item(_CALLS[tool.kind], self._request_id, len(self._items), call)
         kind = _REASONING if isinstance(part, Reasoning) else _MESSAGE
         if isinstance(part, CallArguments) or (self._items and self._items[-1].kind is kind):
             return None
@@ -188,9 +196,9 @@ class ResponseReply(Reply):
             text = custom_input(text)
             self._emit(f"{item.kind.event}.delta", **item.place, delta=text)
             self._emit(done, **item.place, input=text)
-        elif item.call:
+        elif item.call and item.kind is _CALL:
             self._emit(done, **item.place, name=item.call["name"], arguments=text)
-        else:
+        elif not item.call:
             self._emit(done, **item.place, text=text, **_logprobs_field(item.kind, item.logprobs))
             self._emit("response.content_part.done", **item.place, part=item.part())
         self._emit("response.output_item.done", output_index=item.index, item=item.body())

@@ -1,15 +1,15 @@
 """The input items of /v1/responses: as a conversation, and as the list that a client can fetch."""
 
 from collections.abc import Iterable
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
 from gateway.api.http.parsing import Json, convert, without_nulls
-from gateway.api.http.unread import Kinds, ReadIf, where
+from gateway.api.http.unread import Kinds, ReadAs, ReadIf, where
 from gateway.api.openai.messages import Content, read_arguments, read_content, text_of
 from gateway.api.openai.response_reasoning import packed, unpacked
-from gateway.api.openai.response_tools import CUSTOM_ARGUMENT, qualified_name
+from gateway.api.openai.response_tools import CUSTOM_ARGUMENT, SEARCH, TOOLS, Toolset, qualified_name
 from gateway.types.conversation import Message, tool_call
 from gateway.types.errors import invalid
 from gateway.types.notice import Notice
@@ -61,6 +61,20 @@ class _ResultItem(Struct):
     namespace: str = ""
 
 
+class _SearchItem(Struct):
+    type: Literal["tool_search_call"]
+    arguments: Any = None
+    call_id: str = ""
+
+
+class _FoundItem(Struct):
+    read_as: ClassVar[ReadAs] = {"tools": TOOLS}
+
+    type: Literal["tool_search_output"]
+    tools: list[Json]
+    call_id: str = ""
+
+
 class _ItemReference(Struct):
     type: Literal["item_reference"]
     id: str
@@ -74,6 +88,8 @@ ITEMS: Kinds = {
     "custom_tool_call": _CallItem,
     "function_call_output": _ResultItem,
     "custom_tool_call_output": _ResultItem,
+    "tool_search_call": _SearchItem,
+    "tool_search_output": _FoundItem,
     "item_reference": _ItemReference,
 }
 
@@ -82,15 +98,15 @@ def is_reference(item: Json) -> bool:
     return item.get("type") == "item_reference" or without_nulls(item).keys() == {"id"}
 
 
-def read_items(items: Iterable[tuple[str, Json]], notices: set[Notice]) -> list[Message]:
+def read_items(items: Iterable[tuple[str, Json]], toolset: Toolset, notices: set[Notice]) -> list[Message]:
     """Each item comes with its place in the request, for errors."""
     messages: list[Message] = []
     for place, item in items:
-        _add_item(messages, without_nulls(item), place, notices)
+        _add_item(messages, without_nulls(item), place, toolset, notices)
     return messages
 
 
-def _add_item(messages: list[Message], item: Json, place: str, notices: set[Notice]) -> None:
+def _add_item(messages: list[Message], item: Json, place: str, toolset: Toolset, notices: set[Notice]) -> None:
     """A turn of the assistant's comes as several items: reasoning, then text, then calls."""
 
     def assistant_turn(*must_lack: str) -> Message:
@@ -123,8 +139,16 @@ def _add_item(messages: list[Message], item: Json, place: str, notices: set[Noti
                 raise invalid(f"{place}.call_id", "is required", "missing_required_parameter")
             named = {} if result.call_id else {"name": qualified_name(result.namespace, result.name)}
             messages.append({"role": "tool", **output, "tool_call_id": result.call_id} | named)
+        case "tool_search_call":
+            search = convert(item, _SearchItem, place)
+            arguments = read_arguments(search.arguments, f"{place}.arguments")
+            assistant_turn().setdefault("tool_calls", []).append(tool_call(search.call_id, SEARCH, arguments))
+        case "tool_search_output":
+            found = convert(item, _FoundItem, place)
+            text = toolset.load(found.tools, f"{place}.tools")
+            messages.append({"role": "tool", "content": text, "tool_call_id": found.call_id})
         case _:
-            kinds = "message, reasoning, item_reference, function_call or custom_tool_call, or a call's output"
+            kinds = "message, reasoning, item_reference, function_call, custom_tool_call, tool_search_call or an output"
             raise invalid(f"{place}.type", f"must be {kinds}")
 
 

@@ -26,7 +26,7 @@ from gateway.types.errors import ApiError, invalid, unsupported
 
 T = TypeVar("T")
 _ITEMS_PER_READ = 64  # few enough that what is read cannot go far beyond the limit of a request
-_RESPONSE_ID, _ITEM_ID = re.compile(r"resp_[0-9a-f]{24}"), re.compile(r"(msg|rs|fc|ctc)_[0-9a-f]{25,32}")
+_RESPONSE_ID, _ITEM_ID = re.compile(r"resp_[0-9a-f]{24}"), re.compile(r"(msg|rs|fc|ctc|tsc)_[0-9a-f]{25,32}")
 _WHY_NOT_FOUND = "It has expired or been deleted, was not stored, or belongs to another key"
 _OFF = "this gateway stores no responses. Send the whole conversation in `input`, with `store: false`"
 

@@ -1,21 +1,24 @@
 """The tools of /v1/responses as plain functions, which are all that a chat template knows, and their calls."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from gateway.api.content import found_tool
 from gateway.api.http.parsing import Json, convert, require_shallow, without_nulls
 from gateway.api.http.unread import Kinds, ReadAs, ReadIf, where
 from gateway.api.openai.tools import ToolChoiceParameter, ToolFields, choose_tools, read_tools
-from gateway.api.shapes import MAX_TOOLS, ToolName
+from gateway.api.shapes import MAX_TOOLS, ToolName, join_parts
 from gateway.types.conversation import Tool
 from gateway.types.errors import invalid, unsupported
 from gateway.types.job import ToolChoice
 from gateway.types.notice import Notices
 
 CUSTOM_ARGUMENT = "input"
+SEARCH = "tool_search"
 # Prefixes of the types of OpenAI's built-in tools, which only OpenAI can run or only its models can call.
 _BUILT_IN = (
     *("web_search", "file_search", "tool_search", "code_interpreter", "image_generation", "mcp", "computer"),
@@ -54,7 +57,14 @@ class _Namespace(Struct):
     description: str = ""
 
 
-TOOLS: Kinds = _MEMBERS | {"namespace": _Namespace}
+class _Search(Struct):
+    type: Literal["tool_search"]
+    execution: Literal["client", "server"] = "server"
+    description: str | None = None
+    parameters: Json | None = None
+
+
+TOOLS: Kinds = _MEMBERS | {"namespace": _Namespace, SEARCH: _Search}
 
 
 class _CustomArguments(Struct, forbid_unknown_fields=True):
@@ -66,7 +76,7 @@ class ClientTool(Struct, frozen=True):
 
     name: str
     namespace: str = ""
-    is_custom: bool = False
+    kind: Literal["function", "custom", "tool_search"] = "function"
 
 
 def qualified_name(namespace: str, name: str) -> str:
@@ -81,18 +91,39 @@ def custom_input(arguments: str) -> str:
 
 
 class Toolset:
-    def __init__(self, tools: list[Json]) -> None:
+    def __init__(self, tools: list[Json], place: str = "tools") -> None:
+        self.loaded: dict[str, Tool] = {}  # by searches in the history
         self.served: list[Json] = []  # as the client wrote them
         self.notices: Notices = ()
         self._functions: dict[str, Json] = {}  # by their place in the request
         self._names: dict[str, ClientTool] = {}  # by the name that the model sees
         for index, tool in enumerate(tools):
-            self._add(tool, f"tools[{index}]")
+            self._add(tool, f"{place}[{index}]")
             if len(self._functions) > MAX_TOOLS:
-                raise invalid("tools", f"at most {MAX_TOOLS} are allowed")
+                raise invalid(place, f"at most {MAX_TOOLS} are allowed")
 
     def name_of(self, shown: str) -> ClientTool:
         return self._names.get(shown) or ClientTool(shown)
+
+    def load(self, tools: list[Json], place: str) -> str:
+        """What the model reads for the tools that a search has found."""
+        found, shown, texts = Toolset(tools, place), self._shown_names, []
+        for tool in found._read() or ():
+            name = tool["function"]["name"]
+            texts.append(found_tool(tool, is_new=name not in shown and self.loaded.get(name) != tool))
+            if name not in shown:
+                self.loaded[name], self._names[name] = tool, found.name_of(name)
+        if len(self.loaded) > MAX_TOOLS:
+            raise invalid(place, f"at most {MAX_TOOLS} tools may be loaded")
+        self.notices += found.notices
+        return join_parts(texts) or "No tool was found."
+
+    @cached_property
+    def _shown_names(self) -> set[str]:
+        return {tool["function"]["name"] for tool in self._read() or ()}
+
+    def _read(self) -> list[Tool] | None:
+        return read_tools(list(self._functions.values()), list(self._functions))
 
     def choose(self, choice: ToolChoiceParameter, parallel: bool) -> tuple[list[Tool] | None, ToolChoice]:
         if isinstance(choice, dict):
@@ -101,14 +132,22 @@ class Toolset:
             elif "tools" in choice:
                 allowed = convert(choice, _Allowed, "tool_choice").tools
                 choice = choice | {"tools": [self._as_function(each) for each in allowed if not _is_built_in(each)]}
-        return choose_tools(read_tools(list(self._functions.values()), list(self._functions)), choice, parallel)
+        return choose_tools(self._read(), choice, parallel)
 
     def _add(self, tool: Json, place: str) -> None:
         require_shallow(tool, place)
-        if _is_built_in(tool):
+        if tool.get("type") == SEARCH and tool.get("execution") == "client":
+            search = convert(tool, _Search, place)
+            fields = {"name": SEARCH, "description": search.description, "parameters": search.parameters}
+            self._functions[place], self._names[SEARCH] = (
+                {"type": "function"} | fields,
+                ClientTool(SEARCH, "", "tool_search"),
+            )
+            self.served.append(tool)
+        elif _is_built_in(tool):
             self.notices += ("tool_dropped",)
         elif tool.get("type") == "function":
-            self._functions[place] = tool
+            self._functions[place] = _as_loaded(tool)
             self.served.append({"strict": False, "parameters": None} | tool)
         elif tool.get("type") == "namespace":
             namespace = convert(without_nulls(tool), _Namespace, place)
@@ -131,8 +170,8 @@ class Toolset:
         function: Json = {"type": "function", "name": name, "description": description}
         if is_custom:
             function["parameters"] = self._custom_parameters(declared.format)
-        self._functions[place] = function if is_custom else tool | function
-        self._names[name] = ClientTool(declared.name, namespace, is_custom)
+        self._functions[place] = function if is_custom else _as_loaded(tool) | function
+        self._names[name] = ClientTool(declared.name, namespace, declared.type)
 
     def _custom_parameters(self, grammar: _Grammar | None) -> Json:
         about = "The tool's whole input, as plain text."
@@ -152,6 +191,10 @@ class Toolset:
         if all(function.get("name") != name for function in self._functions.values()):
             name = next((shown for shown, each in self._names.items() if each.name == name), name)
         return {"type": "function", "name": name}
+
+
+def _as_loaded(function: Json) -> Json:
+    return {name: value for name, value in function.items() if name != "defer_loading"}
 
 
 def _is_built_in(tool: Json) -> bool:

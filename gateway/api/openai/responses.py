@@ -89,8 +89,9 @@ class ResponseRequest(Parameters, kw_only=True):
         format_ = convert(self.text or {}, _Text, "text").format or _Format()
         tools, tool_choice = toolset.choose(self.tool_choice, self.parallel_tool_calls)
         logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
-        notices = set(toolset.notices)
-        messages = self._messages(input_, notices)
+        notices = set[Notice]()
+        messages = self._messages(input_, toolset, notices)
+        is_narrowed = isinstance(self.tool_choice, dict) and self.tool_choice.get("type") == "allowed_tools"
         job = Job(
             model=self.model,
             input=conversation_of(
@@ -108,13 +109,14 @@ class ResponseRequest(Parameters, kw_only=True):
             stop_loops=self.stop_loops,
             streamed=self.stream,
             tool_choice=tool_choice,
+            loaded_tools=tuple(toolset.loaded.values()) if tools and not is_narrowed else (),
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
             max_reasoning_tokens=self.max_reasoning_tokens,
             trim_history=self.trim_history or self.truncation == "auto",
             exact_turns=self.exact_turns,
             is_comparable=True,
             compare_with=self.prompt_cache_options.comparison_response_id if self.prompt_cache_options else None,
-            notices=tuple(notices),
+            notices=(*notices, *toolset.notices),
             prompt_parameter="input",
             schema_parameter="text.format",
         )
@@ -132,14 +134,14 @@ class ResponseRequest(Parameters, kw_only=True):
             "tools": toolset.served,
         }
 
-    def _messages(self, input_: ResolvedInput, notices: set[Notice]) -> list[Message]:
+    def _messages(self, input_: ResolvedInput, toolset: Toolset, notices: set[Notice]) -> list[Message]:
         """The instructions of an earlier response do not carry over."""
         if not (input_.own or input_.earlier):
             raise invalid("input", "is required", "missing_required_parameter")
         system = [("instructions", {"role": "system", "content": self.instructions})] if self.instructions else []
         earlier = [("previous_response_id", item) for item in input_.earlier]
         own = [(f"input[{index}]", item) for index, item in enumerate(input_.own)]
-        return read_items([*system, *earlier, *own], notices)
+        return read_items([*system, *earlier, *own], toolset, notices)
 
 
 class InputTokensRequest(ResponseRequest, kw_only=True):
