@@ -183,6 +183,6 @@ def test_a_clients_search_loads_a_tool_through_responses(gateway, engine, stream
     assert "Weighs a plum." in engine.last_prompt and "defer_loading" not in engine.last_prompt
     assert not notices_of(
         gateway.post(
-            RESPONSES, input=[found], previous_response_id=searched.id, tools=[weigh | {"defer_loading": False}]
+            RESPONSES, input=[found], previous_response_id=searched.id, tools=[{"type": "function", "name": "other"}]
         )
     )

@@ -107,20 +107,22 @@ class Toolset:
 
     def load(self, tools: list[Json], place: str) -> str:
         """What the model reads for the tools that a search has found."""
-        found, shown, texts = Toolset(tools, place), self._shown_names, []
+        found, shown, texts = Toolset(tools, place), self._shown, []
         for tool in found._read() or ():
             name = tool["function"]["name"]
             texts.append(found_tool(tool, is_new=name not in shown and self.loaded.get(name) != tool))
             if name not in shown:
                 self.loaded[name], self._names[name] = tool, found.name_of(name)
+            elif shown[name] != tool:  # the definition in `tools` holds
+                found.notices += ("parameter_ignored",)
         if len(self.loaded) > MAX_TOOLS:
             raise invalid(place, f"at most {MAX_TOOLS} tools may be loaded")
-        self.notices += found.notices
+        self.notices = tuple({*self.notices, *found.notices})
         return join_parts(texts) or "No tool was found."
 
     @cached_property
-    def _shown_names(self) -> set[str]:
-        return {tool["function"]["name"] for tool in self._read() or ()}
+    def _shown(self) -> dict[str, Tool]:
+        return {tool["function"]["name"]: tool for tool in self._read() or ()}
 
     def _read(self) -> list[Tool] | None:
         return read_tools(list(self._functions.values()), list(self._functions))

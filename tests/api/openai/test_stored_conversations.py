@@ -136,7 +136,7 @@ def test_a_chain_that_an_earlier_release_stored_goes_on_and_is_deleted(start_eng
         else:
             age = time.time() - dump["time"] if "-by:" in key else 0
             client.zadd(key, {member: score + age for member, score in value.items()})
-    gateway = start_gateway(one_model(engine.backend()) | {"redis_url": url})
+    gateway = start_gateway(one_model(engine.backend()) | {"redis_url": url, "turns": {"keep": False}})
 
     def texts(response):
         return [item.content[0].text for item in gateway.client.responses.input_items.list(response["id"], order="asc")]
