@@ -11,9 +11,14 @@ _TAKEN = frozenset(("role", "content", "name", "tool_calls"))
 _MARKER_CHARACTERS = 32
 
 
+def shows_thoughts(template: Template) -> bool:
+    """Whether it has any place for the reasoning that a client sends back."""
+    return _shown_after(template, "reasoning_content") is not None
+
+
 def own_thought_fields(template: Template) -> list[str]:
     """Those that it shows, and whose name or marker speaks of reasoning. Empty if it shows the usual field."""
-    if not _WORD.search(template.source) or _shown_after(template, "reasoning_content") is not None:
+    if not _WORD.search(template.source) or shows_thoughts(template):
         return []
     leads = {name: _shown_after(template, name) for name in sorted(set(_FIELD.findall(template.source)) - _TAKEN)}
     return [name for name, lead in leads.items() if lead is not None and _WORD.search(f"{name} {lead}")]

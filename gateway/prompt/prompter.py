@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import partial
-from itertools import groupby
+from functools import cached_property, partial
+from itertools import groupby, takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,15 +12,18 @@ from gateway.config.reply_format import Block, ReplyFormat, alternatives, writte
 from gateway.config.schema import ModelConfig
 from gateway.formats import history, writer
 from gateway.formats.find import TemplateAnalysis, configured_format, configured_variables, find_format
+from gateway.formats.thought_fields import shows_thoughts
 from gateway.model.files import ModelFiles, token_ids
 from gateway.model.vocabulary import Vocabulary
 from gateway.prompt.effort import Efforts
 from gateway.prompt.image_marks import marked_numbers, marked_text
+from gateway.prompt.instructions import InstructionPlacer
 from gateway.prompt.limit import NO_LIMIT, PromptLimit
 from gateway.prompt.markers import GuardInUseError
 from gateway.prompt.omissions import OmissionFinder
 from gateway.prompt.placeholder import find_placeholder
 from gateway.prompt.reshape import first_accepted
+from gateway.prompt.results import in_call_order
 from gateway.prompt.splice import Spliced, Splicer, joined
 from gateway.prompt.template import ChatTemplate, template_sources
 from gateway.prompt.tokenizer import ModelTokenizer, declared_stop_ids
@@ -40,6 +43,7 @@ class Prompter(ModelTokenizer):
         call_id, variables = configured_format(model).call_id, configured_variables(model)
         self.template = template = ChatTemplate(sources, files, call_id, variables) if sources else None
         self.omissions = OmissionFinder(template) if template else None
+        self._instructions = InstructionPlacer(template) if template else None
         self.efforts = Efforts(template) if template else None
         self.format = _analysed(template, model, files, vocabulary) if template else None
         description = self.format.description if self.format else ReplyFormat()
@@ -65,7 +69,7 @@ class Prompter(ModelTokenizer):
     def from_conversation(
         self, conversation: Conversation, *, skip_reasoning: bool = False, limit: PromptLimit = NO_LIMIT
     ) -> Prompt:
-        if self.format is None:
+        if self.format is None or self._instructions is None:
             problem = "this model has no chat template, so it serves /v1/completions only. Set its `chat_template`"
             raise invalid("messages", problem)
         if conversation.tools and not self.format.description.calls:
@@ -75,6 +79,9 @@ class Prompter(ModelTokenizer):
         if conversation.continue_final_message and not can_continue:
             problem = "needs a decoder-only model, and a last message of the assistant's with no tool calls"
             raise invalid("continue_final_message", problem)
+        open_turns = _turns_since_question(conversation.messages)
+        ordered, is_mended = in_call_order(conversation.messages)
+        conversation = replace(conversation, messages=self._instructions.placed(ordered, conversation.template_kwargs))
         try:
             guarded, images = self._guarded(conversation, guard := self.markers.usual_guard)
         except GuardInUseError:
@@ -83,15 +90,16 @@ class Prompter(ModelTokenizer):
             )
             guarded, images = self._guarded(conversation, guard := self.markers.choose_guard(texts))
         kept = {at: m.get("kept", "off") for at, m in enumerate(conversation.messages) if m["role"] == "assistant"}
-        make = partial(
-            self._prompt_with, guarded, guard, images, conversation.continue_final_message, skip_reasoning, limit
-        )
+        unfinished = conversation.continue_final_message
+        make = partial(self._prompt_with, guarded, guard, images, unfinished, open_turns, skip_reasoning, limit)
         for tries_left in (2, 1, 0):  # a turn that the template has no place for is rendered as the client sent it
             turns = {at: turn for at, turn in kept.items() if isinstance(turn, KeptTurn)}
             if isinstance(made := make(turns), Prompt):
                 break
             kept |= dict.fromkeys(turns, "template") | made if tries_left == 1 else made
         assert isinstance(made, Prompt)
+        if (is_mended or conversation.messages != ordered) and "messages_merged" not in made.notices:
+            made = made.with_notice("messages_merged")
         if any(turn.reasoning and not conversation.messages[at].get("reasoning_content") for at, turn in turns.items()):
             made = made.with_notice("reasoning_restored")
         return replace(made, turns=tuple(map(_result_of, kept.values()))) if kept else made
@@ -102,6 +110,7 @@ class Prompter(ModelTokenizer):
         guard: str,
         images: list[Image],
         unfinished: bool,
+        open_turns: int,
         skip_reasoning: bool,
         limit: PromptLimit,
         turns: dict[int, KeptTurn],
@@ -111,7 +120,8 @@ class Prompter(ModelTokenizer):
         last = len(guarded.messages) - 1
         if continues := turns.get(last) if unfinished else None:
             guarded = replace(guarded, messages=guarded.messages[:-1], add_generation_prompt=True)
-        render = partial(self._render, guard=guard, limit=limit, unfinished=unfinished and not continues, images=images)
+            open_turns -= 1
+        render = partial(self._render, guard, limit, unfinished and not continues, open_turns, images)
         try:
             shown = self.splicer.with_stand_ins(guarded, turns, guard) if turns else guarded
             (text, notices, shown_images), changes = first_accepted(shown, render)
@@ -210,7 +220,13 @@ class Prompter(ModelTokenizer):
         return ids[:2] == [bos, bos]
 
     def _render(
-        self, conversation: Conversation, guard: str, limit: PromptLimit, unfinished: bool, images: list[Image]
+        self,
+        guard: str,
+        limit: PromptLimit,
+        unfinished: bool,
+        open_turns: int,
+        images: list[Image],
+        conversation: Conversation,
     ) -> tuple[str, list[Notice], tuple[Image, ...]]:
         """Raises if the template refuses the conversation, or would leave out a message, a call or an image."""
         assert self.template is not None and self.omissions is not None
@@ -227,10 +243,17 @@ class Prompter(ModelTokenizer):
         shown = tuple(images[number] for number in marked_numbers(conversation, guard)) if images else ()
         if images and not (self._placeholder and len(images) == len(shown) == text.count(self._placeholder)):
             raise invalid("messages", "the model's chat template would drop an image", "message_dropped")
-        lost: dict[Notice, object] = {"content_dropped": omitted.partial, "name_dropped": omitted.names}
+        # A template that drops the reasoning of turns before the last question shows its model what it was trained on.
+        later = omitted.turns_after_lost_thought
+        lost_thought = later is not None and (later < open_turns or not self._shows_thoughts)
+        lost: dict[Notice, object] = {"content_dropped": omitted.partial or lost_thought, "name_dropped": omitted.names}
         if self.template.results_as_parts:
             lost["messages_merged"] = any(message["role"] == "tool" for message in conversation.messages)
         return text, [notice for notice, applies in lost.items() if applies], shown
+
+    @cached_property
+    def _shows_thoughts(self) -> bool:
+        return self.template is not None and shows_thoughts(self.template)
 
     def _pieces(self, text: str, guard: str) -> list[str]:
         pieces = self.markers.pattern.split(text)
@@ -302,6 +325,11 @@ def _analysed(
         if not found.lists_tools:
             template.supply.append(partial(history.with_tools_listed, form=form))
     return found
+
+
+def _turns_since_question(messages: list[Message]) -> int:
+    roles = (message["role"] for message in reversed(messages))
+    return list(takewhile("user".__ne__, roles)).count("assistant")
 
 
 def _result_of(kept: KeptTurn | Miss) -> TurnResult:

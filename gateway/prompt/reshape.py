@@ -99,7 +99,10 @@ def _name_results(messages: list[Message]) -> list[Message]:
 @_on_messages
 def _join_text_to_reasoning(messages: list[Message]) -> list[Message]:
     def joined(message: Message) -> Message:
-        return message | {"reasoning_content": _joined(message["reasoning_content"], message["content"]), "content": ""}
+        return message | {
+            "reasoning_content": joined_texts(message["reasoning_content"], message["content"]),
+            "content": "",
+        }
 
     return [joined(m) if "tool_calls" in m and "reasoning_content" in m else m for m in messages]
 
@@ -114,15 +117,13 @@ def _one_call_to_a_turn(messages: list[Message]) -> list[Message]:
         split.extend({"role": "assistant", "content": "", "tool_calls": [call]} for call in waiting[:count])
         del waiting[:count]
 
-    for is_result, group in groupby(messages, key=lambda message: message["role"] == "tool"):
-        order = {call["id"]: at for at, call in reversed(list(enumerate(waiting)))}
-        for message in sorted(group, key=lambda m: order.get(m["tool_call_id"], -1)) if is_result else group:
-            if not is_result:
-                place(len(waiting))
-                waiting += message.get("tool_calls", ())[1:]
-            elif split and split[-1]["role"] == "tool":
-                place(1)
-            split.append(message | {"tool_calls": message["tool_calls"][:1]} if "tool_calls" in message else message)
+    for message in messages:
+        if message["role"] != "tool":
+            place(len(waiting))
+            waiting += message.get("tool_calls", ())[1:]
+        elif split and split[-1]["role"] == "tool":
+            place(1)
+        split.append(message | {"tool_calls": message["tool_calls"][:1]} if "tool_calls" in message else message)
     place(len(waiting))
     return split
 
@@ -131,7 +132,7 @@ def _one_call_to_a_turn(messages: list[Message]) -> list[Message]:
 def _one_system_message(messages: list[Message]) -> list[Message]:
     """Those at the start become one. A later one keeps its place, as the user's."""
     count = next((at for at, message in enumerate(messages) if not is_instruction(message)), len(messages))
-    first = [{"role": "system", "content": _joined(*(m["content"] for m in messages[:count]))}] if count else []
+    first = [{"role": "system", "content": joined_texts(*(m["content"] for m in messages[:count]))}] if count else []
     return first + [message | {"role": "user"} if is_instruction(message) else message for message in messages[count:]]
 
 
@@ -146,7 +147,7 @@ def _merged(messages: list[Message]) -> list[Message]:
     merged: list[Message] = []
     for _, group in groupby(enumerate(messages), key=lambda pair: _run_of(messages, pair[0])):
         run = [message for _, message in group]
-        texts = {field: _joined(*(m.get(field, "") for m in run)) for field in ("content", "reasoning_content")}
+        texts = {field: joined_texts(*(m.get(field, "") for m in run)) for field in ("content", "reasoning_content")}
         merged.append(run[-1] | {field: text for field, text in texts.items() if text})
     return merged
 
@@ -162,7 +163,7 @@ def _take_turns(messages: list[Message]) -> list[Message]:
     """An empty turn goes wherever the user or the assistant should have spoken. Calls and results count as neither."""
     turns: list[Message] = []
     speaker = "assistant"
-    for message in messages:
+    for message in _merged(messages):  # as a shorter history's were, which needed no empty turn
         role = message["role"]
         is_call = role == "tool" or "tool_calls" in message
         if not is_instruction(message) and speaker == ("assistant" if is_call else role):
@@ -178,11 +179,10 @@ def _fill_empty_turns(messages: list[Message]) -> list[Message]:
 
 
 def _tools_as_text(conversation: Conversation) -> Conversation:
-    plain = with_results_as_text(with_calls_as_text(conversation))
-    return replace(plain, messages=_merged(plain.messages))
+    return with_results_as_text(with_calls_as_text(conversation))
 
 
-def _joined(*texts: str) -> str:
+def joined_texts(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
@@ -199,4 +199,5 @@ _STEPS: tuple[Step, ...] = (
     _no_system_message,
     _fill_empty_turns,
     _tools_as_text,
+    _on_messages(_merged),
 )
