@@ -48,7 +48,7 @@ def can_plan_inline(job: ResolvedJob, model: ChatModel) -> bool:
     """Whether the work may be done on the event loop. A thread costs more than a short prompt does."""
     if job.needs_grammar or job.trim_history:
         return False
-    if isinstance(job.input, Conversation) and _has_nested_values(job.input):
+    if isinstance(job.input, Conversation) and (_has_nested_values(job.input) or job.input.image_parts):
         return False
     uses_fast_encoder = model.prompter.encoder.is_fast and isinstance(job.input, Conversation)
     return job.size <= (INLINE_BYTES_FAST if uses_fast_encoder else INLINE_BYTES)

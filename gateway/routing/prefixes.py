@@ -8,9 +8,11 @@ from itertools import accumulate
 from cachetools import LRUCache
 from msgspec import Struct
 
-from gateway.types.conversation import Conversation, identity_of
+from gateway.types.conversation import Conversation, Message
+from gateway.types.image import ImagePart, added_tokens
 
-# In bytes, at about four to a token. Each prefix is an eighth longer than the last, so a prompt has few.
+_TOKEN_BYTES = 4  # roughly
+# In bytes. Each prefix is an eighth longer than the last, so a prompt has few.
 _SHORTEST, _GROWTH = 512, 1.125
 _MESSAGE_ENDS = 8  # so many more end where a message does, since the next turn begins with exactly those
 _REMEMBERED = 50_000
@@ -29,7 +31,7 @@ class Affinity(Struct, frozen=True):
     @classmethod
     def of_chat(cls, chat: Conversation, namespace: str = "") -> "Affinity":
         messages = chat.messages
-        parts = [str(chat.tools or "").encode(), *(f"{m['role']}:{identity_of(m)}".encode() for m in messages)]
+        parts = [str(chat.tools or "").encode(), *map(_bytes_of, messages)]
         question = next((at for at, message in enumerate(messages, 1) if message["role"] == "user"), len(messages))
         ends = list(accumulate(map(len, parts[: question + _MESSAGE_ENDS])))[question:]
         data = b"".join(parts)
@@ -39,6 +41,25 @@ class Affinity(Struct, frozen=True):
     def of_ids(cls, ids: list[int], namespace: str = "") -> "Affinity":
         data = array("I", ids).tobytes()
         return cls(_hashes(data, [min(len(data), _SHORTEST)], namespace), len(data))
+
+
+def _bytes_of(message: Message) -> bytes:
+    text = message["content"]
+    if "images" not in message:
+        return f"{message['role']}:{text}".encode()
+    pieces, start = [f"{message['role']}:".encode()], 0
+    for part in message["images"]:
+        pieces += [text[start : part.offset].encode(), _image_bytes(part)]
+        start = part.offset
+    return b"".join([*pieces, text[start:].encode()])
+
+
+def _image_bytes(part: ImagePart) -> bytes:
+    """Made from the file, wherever it came from, and as long as a text of as many tokens."""
+    assert part.image is not None
+    return hashlib.shake_128(hashlib.sha256(part.image.data).digest()).digest(
+        _TOKEN_BYTES * (1 + added_tokens([part.image]))
+    )
 
 
 def _hashes(data: bytes, ends: Iterable[int], namespace: str) -> tuple[bytes, ...]:

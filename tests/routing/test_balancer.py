@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from gateway.routing.balancer import Balancer
 from gateway.routing.prefixes import Affinity, PrefixTree
 from gateway.types.conversation import Conversation
+from gateway.types.image import Image, ImagePart, ImageProfile
 from tests.support.needs import ROOT
 
 LONG_PROMPT = "Answer from this manual only. " * 50
@@ -221,3 +222,27 @@ def test_a_path_that_is_learned_again_is_remembered_whole(monkeypatch):
     for affinity in (long, Affinity((b"x",), 1), Affinity((b"y",), 1), long):
         tree.add(affinity, tree.path(affinity), b"replica")
     assert len(tree.path(long)) == 3
+
+
+def about_picture(picture, question, *, before="", tokens=1000):
+    """Its URL differs each time, as a signed one does."""
+    image = Image(b"picture %d" % picture, "image/png", (512, 512), 7, {ImageProfile(0, 1, 2): tokens})
+    part = ImagePart(len(before), "", "messages[0]", f"digest of URL {question}", image=image)
+    text = f"{before}Question {question}"
+    return Affinity.of_chat(Conversation([{"role": "user", "content": text, "images": [part]}]))
+
+
+@pytest.mark.parametrize("before", ["", "Look: "])
+def test_chats_about_one_picture_go_to_one_replica(before):
+    balancer, replicas, used = Balancer(), fleet(3), [set() for _ in range(12)]
+    for question in range(6):
+        for picture in range(12):
+            used[picture].add(balancer.choose(about_picture(picture, question, before=before), replicas).identity)
+    assert all(len(each) == 1 for each in used)
+    assert len(set().union(*used)) == 3
+
+
+def test_a_picture_counts_in_its_place_and_by_its_tokens():
+    first, second = (about_picture(picture, 0, before=LONG_PROMPT) for picture in (1, 2))
+    assert first.prefixes[0] == second.prefixes[0] and first.prefixes[-1] != second.prefixes[-1]
+    assert about_picture(1, 0, tokens=1100).size - about_picture(1, 0).size == Affinity.of_ids([7] * 100).size
