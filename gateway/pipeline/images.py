@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.access.held_bytes import HeldBytes
+from gateway.backends import backend_class
 from gateway.config.schema import ImagesConfig
 from gateway.fleet.served import ChatModel
 from gateway.model.image_files import BadImageError, TooManyPixelsError, read_image
+from gateway.pipeline.image_notes import within_image_count
 from gateway.pipeline.image_urls import TooManyBytesError, allowed_url, decode_data_url, fetch, is_data_url, not_fetched
 from gateway.types.conversation import Conversation
 from gateway.types.errors import ApiError, invalid, unsupported
@@ -19,9 +21,13 @@ from gateway.types.job import ResolvedJob
 
 
 async def with_images(job: ResolvedJob, model: ChatModel, caller: Caller) -> ResolvedJob:
-    chat = job.input
-    if not isinstance(chat, Conversation) or not (parts := chat.image_parts):
+    if not isinstance(job.input, Conversation) or not job.input.image_parts:
         return job
+    chat = within_image_count(job.input, _most_images(model), trims=job.trim_history)
+    if chat is not job.input:
+        caller.record.notify("content_dropped")
+    if not (parts := chat.image_parts):
+        return replace(job, input=chat)
     config, placeholder = model.config.images, _require_vision(model, parts)
     model.image_counter.ready_replicas()  # nothing is fetched or decoded for a request that cannot be served
     files = await _files_of(parts, config, caller)
@@ -41,6 +47,11 @@ async def with_images(job: ResolvedJob, model: ChatModel, caller: Caller) -> Res
         for message in chat.messages
     ]
     return replace(job, input=replace(chat, messages=messages))
+
+
+def _most_images(model: ChatModel) -> int:
+    can_see = any(backend_class(backend.type).takes_images for backend in model.config.backends)
+    return model.config.images.max_count if can_see and model.prompter.image_id is not None else 0
 
 
 def _require_vision(model: ChatModel, parts: list[ImagePart]) -> int:
