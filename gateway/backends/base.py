@@ -115,6 +115,8 @@ class Backend(ABC):
     default_concurrency: ClassVar[int] = 256
     unsupported: ClassVar[tuple[str, ...]] = ()  # fields of Sampling
     supported: ClassVar[tuple[str, ...]] = ()  # of the optional ones
+    # It has a grammar, and a `logit_bias` that the gateway may add by itself. One engine of such a kind may lack that.
+    forbids_tokens = False
 
     def __init__(self, context: BackendContext) -> None:
         self.context = context

@@ -109,6 +109,7 @@ class LlamaCppBackend(RemoteBackend):
     # Its frequency and presence penalties count the prompt too: not OpenAI's.
     unsupported = ("logprobs", "return_token_ids", "frequency_penalty", "presence_penalty")
     tasks = ("generate", "embed")  # it scores a pair without its token types
+    forbids_tokens = True
     supported = ("typical_p", "choice", "grammar", "ignore_eos")
     load_gauges = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
     adapter_fix = "Convert the adapter to GGUF, and start llama-server with --lora NAME.gguf."

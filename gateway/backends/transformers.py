@@ -32,6 +32,7 @@ class TransformersBackend(ThreadedBackend):
     tasks = ("generate", "embed", "rerank")
     adapter_fix = "Check that the adapter was trained on this model, and that it has only LoRA weights."
     takes_images = True
+    forbids_tokens = True
     images_fix = "Check that transformers has a processor for this model. Some need torchvision installed."
     # It keeps no prompts, so any `cache_salt` is honoured.
     supported = ("typical_p", "prompt_logprobs", "regex", "choice", "grammar", "min_tokens", "ignore_eos", "cache_salt")

@@ -35,6 +35,7 @@ class VllmBackend(Backend):
     extra = ("vllm", "vllm")
     restarts_when_down = True
     takes_images = True
+    forbids_tokens = True
     images_fix = "Check that vLLM supports this model's images, and that `engine_args` does not turn them off."
     tasks = ("generate", "embed", "rerank")
     adapter_fix = "Check that the adapter was trained on this model, and that vLLM supports what it uses."
@@ -64,6 +65,7 @@ class VllmBackend(Backend):
                 await self.close()
         config, scheduler = self._engine.model_config, self._engine.scheduler_config
         ranks = self._engine.vllm_config.parallel_config.data_parallel_size
+        self.forbids_tokens = self._engine.vllm_config.speculative_config is None  # with which it refuses a bias
         return EngineInfo(
             context_length=config.max_model_len,
             slots=(scheduler.max_num_active_seqs or scheduler.max_num_seqs) * ranks,

@@ -1,7 +1,7 @@
 """`vllm serve`, with ids in and out: through /v1/completions, or with images through /inference/v1/generate."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -89,6 +89,7 @@ class _Classes(Struct):
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _PATH, _IMAGES_PATH = "/v1/completions", "/inference/v1/generate"
+_NO_BIAS = "not yet supported with speculative decoding"
 # Words with which only an older server refuses what we send.
 _TOO_OLD = {
     "top_k must be -1": "the gateway needs vLLM 0.10.2 or later",
@@ -104,6 +105,7 @@ class VllmHttpBackend(RemoteBackend):
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
     adapter_fix = "Start `vllm serve` with --enable-lora --lora-modules NAME=PATH."
     takes_images = True
+    forbids_tokens = True
     images_fix = "Use a vLLM later than 0.20, and start it with --enable-scale-out and with no limit of 0 images."
     grammar_fix = (
         "Use vLLM 0.11.1 or later with the xgrammar backend, and beside a reasoning parser set "
@@ -125,6 +127,8 @@ class VllmHttpBackend(RemoteBackend):
         if length is None:
             raise BackendError("/v1/models has no max_model_len, so this is not `vllm serve`; check `type`")
         self._served_name = model.id
+        with suppress(BackendError):  # with speculative decoding it refuses a bias, and only its metrics show that
+            self.forbids_tokens = not await self._probe("/metrics", lambda page: b"vllm:spec_decode_" in page)
         adapters = frozenset(each.id for each in served if each.parent)
         return EngineInfo(context_length=length, adapters=adapters, source=None if model.parent else model.root)
 
@@ -154,7 +158,7 @@ class VllmHttpBackend(RemoteBackend):
         path, body = _PATH, self._body(generation)
         if generation.images:  # /v1/completions would drop them
             path, body = _IMAGES_PATH, _with_images(body, generation)
-        async with _naming_versions(), self.http.generation(path, body, generation.traceparent) as call:
+        async with self._reading_refusals(), self.http.generation(path, body, generation.traceparent) as call:
             if not generation.streamed:
                 reply = _decode_chunk(await call.read())
                 if not reply.choices or not reply.choices[0].finish_reason:
@@ -189,6 +193,16 @@ class VllmHttpBackend(RemoteBackend):
                 if arrived:
                     yield arrived
 
+    @asynccontextmanager
+    async def _reading_refusals(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except RejectedError as error:
+            self.forbids_tokens &= _NO_BIAS not in error.detail  # its metrics may be off
+            if need := next((need for words, need in _TOO_OLD.items() if words in error.detail), None):
+                raise RejectedError(f"{error.summary}; {need}", error.detail) from None
+            raise
+
     async def pool(self, batch: Batch) -> Pooled:
         fields: dict[str, object] = {"model": self._served_name, "use_activation": batch.normalize}
         if self.context.pooler.task == "embed":
@@ -196,7 +210,7 @@ class VllmHttpBackend(RemoteBackend):
         if pairs := [each.texts for each in batch.inputs if each.texts]:
             queries, documents = zip(*pairs, strict=True)
             body = fields | {"queries": queries, "documents": documents}
-            async with _naming_versions():
+            async with self._reading_refusals():
                 scores = await self.post("/score", _Scores, body, batch.traceparent)
             return Pooled([pack([item.score]) for item in in_order(scores.data)], scores.usage.prompt_tokens)
         # This route takes ids, and gives them all the type 0.
@@ -224,16 +238,6 @@ class VllmHttpBackend(RemoteBackend):
             tag = msgspec.json.encode({"type": "structural_tag", "format": format_}).decode()
             body["structured_outputs"] = {"structural_tag": tag}
         return body
-
-
-@asynccontextmanager
-async def _naming_versions() -> AsyncIterator[None]:
-    try:
-        yield
-    except RejectedError as error:
-        if need := next((need for words, need in _TOO_OLD.items() if words in error.detail), None):
-            raise RejectedError(f"{error.summary}; {need}", error.detail) from None
-        raise
 
 
 def _string_lengths(part: Schema) -> Iterator[str]:

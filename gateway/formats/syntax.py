@@ -171,6 +171,15 @@ class Syntax:
         self.trailing = [call.bare_start for call in self.calls if trailing_calls and call.form.shape == "object"]
         with_tools = Patterns(*spelt, *anywhere, *self.trailing, self.answer_close, _FENCE)
         self.in_answer = Patterns(self.answer_close), with_tools
+        self.call_openers = self._call_openers(markers_of(reasoning) + markers_of(answer))
+
+    def _call_openers(self, in_other_parts: str) -> frozenset[str]:
+        """The tokens without which no call begins. Empty if one may begin with text, or as another part does."""
+        forms, alphabet = self.description.calls, self.alphabet
+        starts = [start for form in forms for start in product(alternatives(form.open), alternatives(form.head))]
+        firsts = {alphabet.encode("".join(start)).lstrip()[:1] for start in starts}
+        are_own = all(TOKEN.match(first) and first not in alphabet.encode(in_other_parts) for first in firsts)
+        return frozenset(map(alphabet.decode, firsts) if are_own else ())
 
 
 def markers_of(description: ReplyFormat | Block) -> str:

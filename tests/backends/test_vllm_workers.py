@@ -23,7 +23,9 @@ class Engine:
     tokenizer = Fields(get_vocab=dict)
 
     def __init__(self, workers):
-        self.vllm_config = Fields(parallel_config=Fields(world_size=workers, data_parallel_size=1))
+        self.vllm_config = Fields(
+            parallel_config=Fields(world_size=workers, data_parallel_size=1), speculative_config=None
+        )
         self.replies, self.is_running = [deque() for _ in range(workers)], True
 
     async def add_lora(self, name):
