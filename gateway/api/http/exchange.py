@@ -108,7 +108,7 @@ class Exchange:
             caller.hold(await caller.run(lambda: _growth_in_parsing(body), inline=len(body) <= _QUICKLY_SCANNED_BYTES))
 
         def parse() -> T:
-            return translate(shape.parse(body, self.record.notify if ignores else None), len(body))
+            return translate(shape.parse(body, self.record.notify, ignores), len(body))
 
         return await caller.run(parse, inline=len(body) <= SMALL_BODY_BYTES)
 

@@ -1,10 +1,12 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shape."""
 
 from functools import partial
+from typing import ClassVar
 
 from gateway.access.caller import Caller
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Body, Json
+from gateway.api.http.unread import ReadIf, where
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.messages import ChatMessages
 from gateway.fleet.fleet import Fleet
@@ -16,6 +18,10 @@ from gateway.types.job import Job, Texts
 
 class TokenizeRequest(ChatRequest, kw_only=True):
     """Any chat request, or a `prompt` in place of its messages."""
+
+    read_if: ClassVar[ReadIf] = {
+        name: where("prompt", None) for name in ChatRequest.__struct_fields__ if name != "model"
+    } | {"add_special_tokens": lambda request: request.get("prompt") is not None or not request["add_special_tokens"]}
 
     model: str = ""
     messages: ChatMessages | None = None  # type: ignore[assignment]
@@ -33,6 +39,8 @@ class TokenizeRequest(ChatRequest, kw_only=True):
 
 
 class DetokenizeRequest(Body):
+    api = "detokenize"
+
     tokens: list[int]
     model: str = ""
     return_token_strs: bool = False
@@ -42,7 +50,9 @@ async def tokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
     request, job = await exchange.parse(caller, TokenizeRequest, lambda body, size: (body, body.to_job(size)))
     model, prompt = await prompt_for(fleet, job, caller)
     reply = {"count": prompt.length, "max_model_len": model.context_length, "tokens": prompt.ids, "token_strs": None}
-    return reply | (await caller.run(partial(_names, prompt.ids, model.tokenizer)) if request.return_token_strs else {})
+    return reply | (
+        await caller.run(partial(token_names, prompt.ids, model.tokenizer)) if request.return_token_strs else {}
+    )
 
 
 async def detokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
@@ -54,7 +64,7 @@ async def detokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
     if len(ids) > (most := model.prompt_limit(model.outer_window).tokens):
         raise invalid("tokens", f"at most {most} are allowed")
     reply: Json = {"prompt": await caller.run(partial(_text_of, ids, tokenizer))}
-    return reply | (await caller.run(partial(_names, ids, tokenizer)) if request.return_token_strs else {})
+    return reply | (await caller.run(partial(token_names, ids, tokenizer)) if request.return_token_strs else {})
 
 
 async def tokenizer_info(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
@@ -71,7 +81,7 @@ def _text_of(ids: list[int], tokenizer: ModelTokenizer) -> str:
     return tokenizer.vocabulary.text_of(tokenizer.from_ids(ids, "tokens").ids)
 
 
-def _names(ids: list[int], tokenizer: ModelTokenizer) -> Json:
+def token_names(ids: list[int], tokenizer: ModelTokenizer) -> Json:
     vocabulary = tokenizer.vocabulary
     return {
         "token_strs": [vocabulary.piece(id_) for id_ in ids],
