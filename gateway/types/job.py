@@ -17,6 +17,7 @@ class ToolChoice(Struct, frozen=True):
     mode: Literal["auto", "required"] = "auto"
     only: str | None = None  # the name of the one tool to call
     parallel: bool = True
+    allowed: frozenset[str] | None = None  # the names of the tools that may be called, if not all may
 
 
 class Texts(Struct, frozen=True):
@@ -25,6 +26,7 @@ class Texts(Struct, frozen=True):
     prompts: list[str | list[int]]
     add_special_tokens: bool = True
     keep_last: int | None = None  # tokens, of a prompt that has more
+    suffix: str = ""  # the text before which each reply is to fit
 
 
 class JobOptions(Struct, frozen=True, kw_only=True):
@@ -94,7 +96,8 @@ class ResolvedJob(JobOptions, frozen=True, kw_only=True):
 
     @property
     def callable_tools(self) -> list[str]:
-        return [self.tool_choice.only] if self.tool_choice.only else list(self.tools)
+        only, allowed = self.tool_choice.only, self.tool_choice.allowed
+        return [only] if only else [name for name in self.tools if allowed is None or name in allowed]
 
     @property
     def held_per_token(self) -> int:
