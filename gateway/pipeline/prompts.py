@@ -70,7 +70,9 @@ def make_prompts(job: ResolvedJob, model: ChatModel, limit: PromptLimit) -> Iter
     prompter = model.prompter
     if isinstance(job.input, Texts):
         for each in job.input.prompts:
-            if isinstance(each, str):
+            if isinstance(each, str) and job.input.suffix:
+                yield prompter.around_gap(each, job.input.suffix, job.input.add_special_tokens, limit)
+            elif isinstance(each, str):
                 prompt = prompter.from_text(each, add_special_tokens=job.input.add_special_tokens, limit=limit)
                 yield _end_of(prompt, job.input.keep_last, prompter)
             else:

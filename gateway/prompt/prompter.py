@@ -12,6 +12,7 @@ from gateway.config.reply_format import Block, ReplyFormat, alternatives, writte
 from gateway.config.schema import ModelConfig
 from gateway.formats import history, writer
 from gateway.formats.find import TemplateAnalysis, configured_format, configured_variables, find_format
+from gateway.formats.infill import INFILL_ENDS, infill_format
 from gateway.formats.thought_fields import shows_thoughts
 from gateway.model.files import ModelFiles, token_ids
 from gateway.model.vocabulary import Vocabulary
@@ -64,6 +65,9 @@ class Prompter(ModelTokenizer):
         self.stop_strings = (self.end_of_turn,) if self.end_of_turn and end_id is None else ()
         self.fingerprint = hashlib.sha256(vocabulary.fingerprint + source.encode()).digest()
         ends = [*(vocabulary.decode([id_]) for id_ in self.stop_ids), *self.stop_strings]
+        self._infill = infill_format(self.markers.ids)
+        infill_ends = (*INFILL_ENDS, *self._infill.markers) if self._infill else ()
+        self.infill_end_ids = frozenset(self.markers.ids[end] for end in infill_ends if end in self.markers.ids)
         self.splicer = Splicer(template, self.format, self.markers, ends) if template and self.format else None
 
     def from_conversation(
@@ -103,6 +107,19 @@ class Prompter(ModelTokenizer):
         if any(turn.reasoning and not conversation.messages[at].get("reasoning_content") for at, turn in turns.items()):
             made = made.with_notice("reasoning_restored")
         return replace(made, turns=tuple(map(_result_of, kept.values()))) if kept else made
+
+    def around_gap(self, prefix: str, suffix: str, add_special_tokens: bool, limit: PromptLimit) -> Prompt:
+        """Asks for the text between the two. The markers are the gateway's, so any in the texts stay text."""
+        if (form := self._infill) is None:
+            raise unsupported("suffix", "this model's tokenizer has no fill-in-the-middle tokens")
+        limit.check_characters(len(prefix) + len(suffix))
+        before, lost = self.encoder.encode([prefix], limit)
+        before, after = [self.markers.ids[form.prefix], *before], [self.markers.ids[form.suffix]]
+        lost |= self._encode_onto(after, [suffix], limit)
+        ids = after + before if form.suffix_first else before + after
+        ids += [self.markers.ids[form.middle]] if form.middle else []
+        ids = self._with_special_tokens(ids) if add_special_tokens else ids
+        return Prompt(ids, notices=("characters_lost",) if lost else ())
 
     def _prompt_with(
         self,

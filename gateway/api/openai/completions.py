@@ -24,10 +24,10 @@ class CompletionRequest(Parameters, kw_only=True):
     ignored = (*Parameters.ignored, "metadata", "store")
     refused: ClassVar[dict[str, tuple[object, str]]] = {
         "prompt_logprobs": (None, "use `echo` with `logprobs`"),
-        "suffix": ("", "write the model's own fill-in-the-middle markers into `prompt`"),
     }
 
     prompt: str | list[Any]
+    suffix: str = ""
     max_tokens: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None  # not OpenAI's 16
     echo: bool = False
     n: Choices = 1
@@ -42,12 +42,14 @@ class CompletionRequest(Parameters, kw_only=True):
         prompts = _prompts(self.prompt)
         if len(prompts) * self.n > MAX_CHOICES:
             raise invalid("prompt", f"prompts times `n` may be at most {MAX_CHOICES}")
+        if self.suffix and (self.echo or not all(isinstance(prompt, str) for prompt in prompts)):
+            raise invalid("suffix", "needs a `prompt` that is text, and no `echo`")
         if self.max_tokens == 0 and not self.echo:
             raise invalid("max_tokens", "must be at least 1, or 0 with `echo`")
         sampling = self.sampling(self.logprobs, return_token_ids=self.return_token_ids)
         job = Job(
             model=self.model,
-            input=Texts(prompts, self.add_special_tokens),
+            input=Texts(prompts, self.add_special_tokens, suffix=self.suffix),
             size=size,
             settings=self.settings,
             sampling=replace(sampling, prompt_logprobs=self.logprobs) if self.echo else sampling,
