@@ -22,6 +22,7 @@ class ParseOptions(Struct, frozen=True, kw_only=True):
     # A reply that takes several generations:
     must_write: Literal["answer", "call"] | None = None  # what a grammar holds for, once the model has reasoned
     checked_tools: frozenset[str] = frozenset()  # their calls are held back until the arguments have been checked
+    forbidden_tools: frozenset[str] = frozenset()  # the model is shown them, and must name another
     max_reasoning_tokens: int | None = None
     calls_before: int = 0
     after_call: CallSyntax | None = None  # the prompt ends with a call in this form
@@ -32,7 +33,9 @@ class ParseOptions(Struct, frozen=True, kw_only=True):
 
     @property
     def may_hand_over(self) -> bool:
-        return bool(self.must_write or self.checked_tools) or self.max_reasoning_tokens is not None
+        return (
+            bool(self.must_write or self.checked_tools or self.forbidden_tools) or self.max_reasoning_tokens is not None
+        )
 
 
 class Handover(Struct, frozen=True):
@@ -41,8 +44,10 @@ class Handover(Struct, frozen=True):
     offset: int
     in_reasoning: bool = False
     is_capped: bool = False  # the reasoning has used its budget
+    is_forbidden: bool = False  # a call of a tool that is not allowed begins at `offset`
     # If the model has begun a call, whose body starts at `offset`:
     call: CallSyntax | None = None
+    head_offset: int = 0
     name: str = ""
     arguments: str | None = None  # that it wrote, if they break the tool's schema
 

@@ -173,8 +173,9 @@ class ReplyParser:
             if head is None:
                 head = yield from self._next_head(call)
             while head:
+                head_offset = text.position
                 text.take_marker(head)
-                self._call = Handover(text.position, section == "reasoning", call=call)
+                self._call = Handover(text.position, section == "reasoning", call=call, head_offset=head_offset)
                 self._needs_known_name = known_names_only or head.groupdict().get("headless") is not None
                 yield from BodyReader(text, call, self).read(head.groupdict().get("name") or "")
                 self._stop_after_only_call()
@@ -248,6 +249,8 @@ class ReplyParser:
             return
         if form.must_write == "call":
             self._hand_over(self._call if name in self.tools else self._answer_from)
+        if name in form.forbidden_tools:
+            self._hand_over(Handover(self._call.head_offset, self._call.in_reasoning, is_forbidden=True))
         if self._held is None:
             self._parts.append(CallStart(self.calls_begun, new_call_id(self._syntax), name))
         self.calls_begun += 1

@@ -15,6 +15,7 @@ from gateway.types.job import ResolvedJob
 class Grammars(Struct, frozen=True):
     answer: Constraint | None = None
     arguments: dict[str, Schema] = {}  # of the tools whose calls must follow their schema
+    unchecked: frozenset[str] = frozenset()  # of those: only a call that replaces a forbidden one must
     name: Schema | None = None  # under which a model that must call says which tool
     has_unenforced_tools: bool = False
     is_relaxed: bool = False
@@ -44,11 +45,12 @@ def grammars_for(job: ResolvedJob) -> Grammars:
             raise invalid(job.schema_parameter, f"no grammar can enforce it: {problem[1]}")
         return Grammars(answer)
     if not job.needs_grammar:
-        strict = [name for name, tool in tools.items() if tool["function"].get("strict")]
+        strict = [name for name in job.callable_tools if tools[name]["function"].get("strict")]
         arguments = {name: arguments_schema(job.schema_of(name)) for name in strict}
         grammars = Grammars(None, arguments).relaxed(beyond_every_grammar)
         is_refused = bool(strict and first_problem(list(map(for_guidance, grammars.arguments.values()))))
-        return Grammars(has_unenforced_tools=True) if is_refused else grammars
+        grammars = Grammars(has_unenforced_tools=True) if is_refused else grammars
+        return _with_replacements(grammars, job) if len(job.callable_tools) < len(tools) else grammars
 
     arguments = {name: arguments_schema(job.schema_of(name)) for name in job.callable_tools}
     grammars = Grammars(answer, arguments).relaxed(beyond_every_grammar)
@@ -59,6 +61,19 @@ def grammars_for(job: ResolvedJob) -> Grammars:
         raise invalid(parameter, f"no grammar can enforce {what}: {problem[1]}", "invalid_json_schema")
     if choice.mode == "auto":
         return grammars
-    # A tool with no arguments has its name written, or there would be nothing for the model to do.
-    is_known = len(arguments) == 1 and NO_ARGUMENTS not in arguments.values()
-    return replace(grammars, answer=None, name=None if is_known else name_schema(arguments))
+    return replace(grammars, answer=None, name=_name_among(arguments))
+
+
+def _with_replacements(grammars: Grammars, job: ResolvedJob) -> Grammars:
+    """With what it takes to call an allowed tool, should the model begin to call another."""
+    names = [name for name in job.callable_tools if name not in grammars.arguments]
+    schemas = {name: relaxed(arguments_schema(job.schema_of(name)), beyond_every_grammar) for name in names}
+    if schemas and first_problem(list(map(for_guidance, schemas.values()))):
+        schemas = {name: {"type": "object"} for name in names}
+    arguments = grammars.arguments | schemas
+    return replace(grammars, arguments=arguments, unchecked=frozenset(names), name=_name_among(arguments))
+
+
+def _name_among(arguments: dict[str, Schema]) -> Schema | None:
+    """A tool with no arguments has its name written, or there would be nothing for the model to do."""
+    return None if len(arguments) == 1 and NO_ARGUMENTS not in arguments.values() else name_schema(arguments)

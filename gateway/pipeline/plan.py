@@ -15,7 +15,7 @@ from gateway.prompt.prompter import Prompter
 from gateway.prompt.text_form import TextForm, text_form
 from gateway.routing.prefixes import Affinity
 from gateway.routing.request import GenerationRequest
-from gateway.types.conversation import Conversation
+from gateway.types.conversation import Conversation, is_instruction
 from gateway.types.errors import invalid, unsupported
 from gateway.types.job import ResolvedJob, Texts
 from gateway.types.notice import Notices
@@ -48,10 +48,16 @@ def can_plan_inline(job: ResolvedJob, model: ChatModel) -> bool:
     """Whether the work may be done on the event loop. A thread costs more than a short prompt does."""
     if job.needs_grammar or job.trim_history:
         return False
-    if isinstance(job.input, Conversation) and (_has_nested_values(job.input) or job.input.image_parts):
+    chat = job.input
+    if isinstance(chat, Conversation) and (_has_nested_values(chat) or chat.image_parts or _may_need_trials(chat)):
         return False
     uses_fast_encoder = model.prompter.encoder.is_fast and isinstance(job.input, Conversation)
     return job.size <= (INLINE_BYTES_FAST if uses_fast_encoder else INLINE_BYTES)
+
+
+def _may_need_trials(conversation: Conversation) -> bool:
+    """The form of a late instruction is found anew for each setting of the template's variables."""
+    return bool(conversation.template_kwargs) and any(map(is_instruction, conversation.messages[1:]))
 
 
 def _has_nested_values(conversation: Conversation) -> bool:
@@ -158,15 +164,17 @@ def _parse_options(job: ResolvedJob, prompter: Prompter, prompt: Prompt, grammar
     may_reason = found.description.reasoning is not None and (prompt.new_turn or prompt.in_reasoning)
     if not tools and not (starts_freely(job, prompt) and (may_reason or found.syntax.wraps_answer)):
         return plain
+    is_free = choice.mode == "auto"
     return replace(
         plain,
         syntax=found.syntax,
         may_reason=may_reason,
         in_reasoning=prompt.in_reasoning,
-        tools={name: job.schema_of(name) for name in job.callable_tools},
+        tools={name: job.schema_of(name) for name in (tools if is_free else job.callable_tools)},
         parallel_calls=choice.parallel and not choice.only,
         must_write="call" if choice.mode == "required" else "answer" if job.needs_grammar else None,
-        checked_tools=frozenset(grammars.arguments) if choice.mode == "auto" else frozenset(),
+        checked_tools=frozenset(grammars.arguments) - grammars.unchecked if is_free else frozenset(),
+        forbidden_tools=frozenset(tools).difference(job.callable_tools) if is_free else frozenset(),
         max_reasoning_tokens=job.max_reasoning_tokens if may_reason else None,
     )
 

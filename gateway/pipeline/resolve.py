@@ -11,6 +11,7 @@ from gateway.config.schema import Defaults, KeyConfig
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel
 from gateway.pipeline.prompts import MAX_REQUEST_BYTES
+from gateway.pipeline.tool_choice import with_allowed_tools
 from gateway.telemetry.record import RequestRecord
 from gateway.types.conversation import Conversation
 from gateway.types.errors import invalid
@@ -31,6 +32,9 @@ def resolve(job: Job, model: ChatModel, target: Target, caller: Caller) -> Resol
     fields["sampling"] = sampling = _sampling(job, layers, _priority(job, caller.record))
     if job.lists_tokens and sampling.logprobs is None and _gives_logprobs(model):
         fields["sampling"] = replace(sampling, logprobs=0)
+    if isinstance(job.input, Texts) and job.input.suffix and not sampling.ignore_eos:
+        ends = sampling.stop_token_ids | model.prompter.infill_end_ids
+        fields["sampling"] = replace(fields["sampling"], stop_token_ids=ends)
     tools, fields["template_defaults"] = {}, None
     if isinstance(job.input, Conversation):
         tools = {tool["function"]["name"]: tool for tool in job.input.tools or ()}
@@ -47,7 +51,7 @@ def resolve(job: Job, model: ChatModel, target: Target, caller: Caller) -> Resol
         tools=tools,
         needs_grammar=sampling.is_constrained or job.tool_choice.mode == "required",
     )
-    return _within_allowance(resolved, model, caller.key)
+    return _within_allowance(with_allowed_tools(resolved, model), model, caller.key)
 
 
 def _within_allowance(job: ResolvedJob, model: ChatModel, key: KeyConfig | None) -> ResolvedJob:

@@ -84,7 +84,7 @@ def read_tools(tools: list[Json] | None, places: list[str] | None = None) -> lis
 def choose_tools(
     tools: list[Tool] | None, choice: ToolChoiceParameter, parallel: bool
 ) -> tuple[list[Tool] | None, ToolChoice]:
-    """The tools that the model is shown, and what it must do with them."""
+    """The tools, and what the model must do with them."""
     by_name = {tool["function"]["name"]: tool for tool in tools or ()}
 
     def known(reference: Json, place: str) -> str:
@@ -94,16 +94,16 @@ def choose_tools(
         return name
 
     if choice == "none":
-        return None, ToolChoice()
+        return tools, ToolChoice(allowed=frozenset())
+    names = None
     if isinstance(choice, dict):
         if choice.get("type") != "allowed_tools":
             return tools, ToolChoice("required", known(choice, "tool_choice"), parallel)
         allowed = convert(choice.get("allowed_tools", choice), _Allowed, "tool_choice")
-        names = {known(reference, "tool_choice") for reference in allowed.tools}
-        tools, choice = [tool for name, tool in by_name.items() if name in names] or None, allowed.mode
-    if choice == "required" and not tools:
+        names, choice = frozenset(known(reference, "tool_choice") for reference in allowed.tools), allowed.mode
+    if choice == "required" and not (tools if names is None else names):
         raise invalid("tool_choice", "requires a tool, and `tools` has none")
-    return tools, ToolChoice(choice, None, parallel)
+    return tools, ToolChoice(choice, None, parallel, names)
 
 
 def _function_of(tool: Json, place: str) -> Json:
