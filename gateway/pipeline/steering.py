@@ -81,6 +81,11 @@ class SteeredChoiceWriter(ChoiceWriter):
         parsing = self._choice.parsing
         handover = await self._write_freely(parsing) if self._starts_freely else Handover(0)
         while handover:
+            if handover.is_forbidden:  # any reasoning is behind it, and so are any calls, which then end the reply
+                self._record.notify("call_regenerated")
+                self._prompt = replace(self._prompt, may_reason=False)
+                if self._calls:
+                    self._append(lambda: written(self._syntax.calls[0].form.close))
             if handover.is_capped:
                 self._record.notify("reasoning_capped")
                 self._closings += 1
@@ -91,7 +96,9 @@ class SteeredChoiceWriter(ChoiceWriter):
                 parsing = replace(parsing, max_reasoning_tokens=0 if self._closings < _MAX_CLOSINGS else None)
                 handover = await self._write_freely(replace(parsing, in_reasoning=False, new_turn=True))
             elif handover.call is None and self._calls:
-                if self._sampled.has_end_token:  # the model ended its turn, so nothing is taken back
+                if (
+                    self._sampled.has_end_token and not handover.is_forbidden
+                ):  # the model ended its turn, so nothing is taken back
                     self._owed = None
                 return None
             elif handover.call is None and parsing.must_write == "answer":
