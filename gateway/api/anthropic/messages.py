@@ -166,8 +166,10 @@ class CountRequest(GenerationBody, kw_only=True):
             raise invalid("tool_choice.name", "must name one of `tools` that has an `input_schema`")
         if choice.type == "any" and not tools:
             raise invalid("tool_choice", "requires a tool, and `tools` has none with an `input_schema`")
-        if choice.type == "none" or not tools:
+        if not tools:
             return None, ToolChoice()
+        if choice.type == "none":
+            return list(tools.values()), ToolChoice(allowed=frozenset())
         only = choice.name if choice.type == "tool" else None
         parallel = not choice.disable_parallel_tool_use
         return list(tools.values()), ToolChoice("auto" if choice.type == "auto" else "required", only, parallel)
