@@ -12,7 +12,7 @@ from gateway.backends import backend_class
 from gateway.config.schema import ImagesConfig
 from gateway.fleet.served import ChatModel
 from gateway.model.image_files import BadImageError, TooManyPixelsError, read_image
-from gateway.pipeline.image_notes import within_image_count
+from gateway.pipeline.image_notes import CANNOT_SEE, TOO_LARGE, TOO_MANY, UNREADABLE, ImageSelection, Position
 from gateway.pipeline.image_urls import TooManyBytesError, allowed_url, decode_data_url, fetch, is_data_url, not_fetched
 from gateway.types.conversation import Conversation
 from gateway.types.errors import ApiError, invalid, unsupported
@@ -23,30 +23,34 @@ from gateway.types.job import ResolvedJob
 async def with_images(job: ResolvedJob, model: ChatModel, caller: Caller) -> ResolvedJob:
     if not isinstance(job.input, Conversation) or not job.input.image_parts:
         return job
-    chat = within_image_count(job.input, _most_images(model), trims=job.trim_history)
-    if chat is not job.input:
+    most = _most_images(model)
+    selection = ImageSelection(job.input, trims=job.trim_history and most > 0)
+    for position in list(selection.wanted)[most:]:
+        selection.leave_out(position, TOO_MANY if most else CANNOT_SEE)
+    images = await _loaded(selection, model, caller) if selection.wanted else {}
+    if selection.reasons:
         caller.record.notify("content_dropped")
-    if not (parts := chat.image_parts):
-        return replace(job, input=chat)
-    config, placeholder = model.config.images, _require_vision(model, parts)
+    if any(part.wants_low_detail for part in selection.wanted.values()):
+        caller.record.notify("parameter_ignored")
+    return replace(job, input=selection.conversation_with(images))
+
+
+async def _loaded(selection: ImageSelection, model: ChatModel, caller: Caller) -> dict[Position, Image]:
+    config = model.config.images
+    placeholder = _require_vision(model, [part for _, part in sorted(selection.wanted.items())])
     model.image_counter.ready_replicas()  # nothing is fetched or decoded for a request that cannot be served
-    files = await _files_of(parts, config, caller)
+    files = await _files_of(selection, config, caller)
     if (seen := caller.record.image_digests) is not None:
-        found = await caller.run(lambda: [hashlib.sha256(file).hexdigest()[:32] for file in files])
-        if found[: len(seen)] != seen:
+        found = await caller.run(lambda: [_digest(files.get(position)) for position in selection.positions])
+        if len(found) < len(seen) or any(old and new and old != new for old, new in zip(seen, found, strict=False)):
             caller.record.notify("image_changed")
         seen += found[len(seen) :]
-    images = await caller.run(partial(_read_all, parts, files, placeholder, config, caller.shared.held))
-    counted = iter([await model.image_counter.counted(image, caller.record) for image in images])
-    if any(part.wants_low_detail for part in parts):
-        caller.record.notify("parameter_ignored")
-    messages = [
-        message | {"images": [replace(part, url="", image=next(counted)) for part in message["images"]]}
-        if "images" in message
-        else message
-        for message in chat.messages
-    ]
-    return replace(job, input=replace(chat, messages=messages))
+    images = await caller.run(partial(_read_all, selection, files, placeholder, config, caller.shared.held))
+    return {position: await model.image_counter.counted(image, caller.record) for position, image in images.items()}
+
+
+def _digest(file: bytes | None) -> str:
+    return "" if file is None else hashlib.sha256(file).hexdigest()[:32]
 
 
 def _most_images(model: ChatModel) -> int:
@@ -67,40 +71,43 @@ def _require_vision(model: ChatModel, parts: list[ImagePart]) -> int:
     return prompter.image_id
 
 
-async def _files_of(parts: list[ImagePart], config: ImagesConfig, caller: Caller) -> list[bytes]:
-    for part in parts:
+async def _files_of(selection: ImageSelection, config: ImagesConfig, caller: Caller) -> dict[Position, bytes]:
+    for part in selection.wanted.values():
         if not is_data_url(part.url):
             allowed_url(part.url, config, part.place)
-    files, room = [], config.max_bytes
+    files, room = {}, config.max_bytes
     deadline = asyncio.get_running_loop().time() + config.fetch_timeout_seconds
-    for part in parts:
+    for position, part in list(selection.wanted.items()):
         try:
             if is_data_url(part.url):
-                files.append(await caller.run(partial(decode_data_url, part, room)))
-                caller.hold(len(files[-1]))
+                files[position] = await caller.run(partial(decode_data_url, part, room))
+                caller.hold(len(files[position]))
             else:
                 async with asyncio.timeout_at(deadline):
-                    files.append(await fetch(part, config, room, caller.hold))
+                    files[position] = await fetch(part, config, room, caller.hold)
+            room -= len(files[position])
         except TooManyBytesError:
-            raise _too_large(part, "bytes", config.max_bytes) from None
+            if not selection.leave_out(position, TOO_LARGE):
+                raise _too_large(part, "bytes", config.max_bytes) from None
         except TimeoutError:
             raise not_fetched(part, f"the request's images took over {config.fetch_timeout_seconds:g} s") from None
-        room -= len(files[-1])
     return files
 
 
 def _read_all(
-    parts: list[ImagePart], files: list[bytes], placeholder: int, config: ImagesConfig, held: HeldBytes
-) -> list[Image]:
-    images, room = [], config.max_pixels
-    for part, data in zip(parts, files, strict=True):
+    selection: ImageSelection, files: dict[Position, bytes], placeholder: int, config: ImagesConfig, held: HeldBytes
+) -> dict[Position, Image]:
+    images, room = {}, config.max_pixels
+    for position, part in list(selection.wanted.items()):
         try:
-            images.append(image := read_image(data, placeholder, room, held.borrowed))
+            images[position] = image = read_image(files[position], placeholder, room, held.borrowed)
+            room -= image.size[0] * image.size[1]
         except TooManyPixelsError:
-            raise _too_large(part, "pixels", config.max_pixels) from None
+            if not selection.leave_out(position, TOO_LARGE):
+                raise _too_large(part, "pixels", config.max_pixels) from None
         except BadImageError as error:
-            raise invalid(part.place, str(error), "invalid_image") from None
-        room -= image.size[0] * image.size[1]
+            if not selection.leave_out(position, UNREADABLE):
+                raise invalid(part.place, str(error), "invalid_image") from None
     return images
 
 

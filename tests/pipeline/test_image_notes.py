@@ -12,6 +12,7 @@ from tests.support.vision import SHOWN, SeeingEngine, as_url, picture, turn, vis
 
 CANNOT_SEE = "[An image was left out here, because this model cannot see images.]"
 TOO_MANY = "[An image was left out here, because the conversation has too many.]"
+LIMITS = {"max_count": 3, "max_pixels": 10_000, "max_bytes": 5_000}
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,7 @@ def site(tmp_path_factory):
     folder = vision_folder(root := tmp_path_factory.mktemp("notes"))
     with SeeingEngine(folder) as seeing, ScriptedEngine() as text:
         models = [
-            {"name": "chat", "model": str(folder), "backends": [seeing.backend()], "images": {"max_count": 3}},
+            {"name": "chat", "model": str(folder), "backends": [seeing.backend()], "images": LIMITS},
             {"name": "text", "model": SMOLLM2, "backends": [text.backend()]},
         ]
         with Gateway(root / "gateway", {"models": models}) as gateway:
@@ -85,3 +86,28 @@ def test_images_beyond_the_limit_become_notes(site, trims, later, seen, expected
 def test_too_many_in_the_users_question_are_refused(site, trims):
     messages = [turn(*numbered(1, 2)), turn(*numbered(3, 4)), *looked("a", *numbered(5))]
     assert error_of(site.gateway.post(messages=messages, trim_history=trims))["code"] == "too_many_images"
+
+
+@pytest.mark.parametrize(("trims", "seen"), [(False, [1]), (True, [2])])
+@pytest.mark.parametrize(("size", "padding"), [((80, 80), 0), ((32, 32), 3_000)])
+def test_images_beyond_the_limits_on_size_become_notes(site, trims, seen, size, padding):
+    first, second = (picture(size, (number, 0, 0)) + bytes(padding) for number in (1, 2))
+    messages = [*user("Look."), *looked("a", first), *looked("b", second)]
+    assert "content_dropped" in notices_of(site.gateway.post(messages=messages, trim_history=trims))
+    assert [image.getpixel((0, 0))[0] for image in site.seeing.last_images] == seen
+    assert "does not fit the limits on size" in site.seeing.last_prompt
+
+
+def test_a_tools_file_that_is_no_image_becomes_a_note(site):
+    assert "content_dropped" in notices_of(site.gateway.post(messages=[*user("Look."), *looked("a", b"<svg/>")]))
+    assert "its file cannot be read" in site.seeing.last_prompt
+
+
+def test_an_image_that_was_trimmed_from_a_stored_response_has_not_changed(site):
+    body = {"model": "chat", "trim_history": True}
+    for image in numbered(1, 2, 3, 4):
+        body["input"] = [{"role": "user", "content": [{"type": "input_image", "image_url": as_url(image)}]}]
+        response = site.gateway.http.post("/v1/responses", json=body)
+        body["previous_response_id"] = response.json()["id"]
+    assert notices_of(response) == "content_dropped"
+    assert [image.getpixel((0, 0))[0] for image in site.seeing.last_images] == [2, 3, 4]
