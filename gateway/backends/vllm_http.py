@@ -1,5 +1,6 @@
 """`vllm serve`, with ids in and out: through /v1/completions, or with images through /inference/v1/generate."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -89,6 +90,7 @@ class _Classes(Struct):
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _PATH, _IMAGES_PATH = "/v1/completions", "/inference/v1/generate"
+_METRICS_SECONDS = 1
 _NO_BIAS = "not yet supported with speculative decoding"
 # Words with which only an older server refuses what we send.
 _TOO_OLD = {
@@ -126,11 +128,18 @@ class VllmHttpBackend(RemoteBackend):
         length = model.max_model_len or next((m.max_model_len for m in served if m.max_model_len), None)
         if length is None:
             raise BackendError("/v1/models has no max_model_len, so this is not `vllm serve`; check `type`")
+        if not self._served_name:
+            self.forbids_tokens = not await self._speculates()
         self._served_name = model.id
-        with suppress(BackendError):  # with speculative decoding it refuses a bias, and only its metrics show that
-            self.forbids_tokens = not await self._probe("/metrics", lambda page: b"vllm:spec_decode_" in page)
         adapters = frozenset(each.id for each in served if each.parent)
         return EngineInfo(context_length=length, adapters=adapters, source=None if model.parent else model.root)
+
+    async def _speculates(self) -> bool:
+        """With speculative decoding it refuses a bias. Only its metrics show that, and they may be slow or off."""
+        with suppress(BackendError, TimeoutError):
+            async with asyncio.timeout(_METRICS_SECONDS):
+                return await self._probe("/metrics", lambda page: b"vllm:spec_decode_" in page)
+        return False
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self._served_name, "prompt": text, "add_special_tokens": False}
@@ -198,7 +207,7 @@ class VllmHttpBackend(RemoteBackend):
         try:
             yield
         except RejectedError as error:
-            self.forbids_tokens &= _NO_BIAS not in error.detail  # its metrics may be off
+            self.forbids_tokens &= _NO_BIAS not in error.detail  # it speculates, after all
             if need := next((need for words, need in _TOO_OLD.items() if words in error.detail), None):
                 raise RejectedError(f"{error.summary}; {need}", error.detail) from None
             raise
