@@ -15,7 +15,7 @@ class HeldBytes:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.total = 0
+        self.total = self._borrowers = 0
         self._by_key: Counter[str | None] = Counter()
         self._changed = threading.Condition()
 
@@ -38,14 +38,15 @@ class HeldBytes:
         """For a moment's work on a thread, which waits for room. What is larger than most of the budget goes alone."""
         size = min(size, self.limit * 3 // 4)
         with self._changed:
-            if not self._changed.wait_for(lambda: self.total + size <= self.limit, _WAIT_SECONDS):
-                raise out_of_memory()
-            self.total += size
+            while not self._changed.wait_for(lambda: self.total + size <= self.limit, _WAIT_SECONDS):
+                if not self._borrowers:  # they end by themselves, however slow the machine is
+                    raise out_of_memory()
+            self.total, self._borrowers = self.total + size, self._borrowers + 1
         try:
             yield
         finally:
             with self._changed:
-                self.total -= size
+                self.total, self._borrowers = self.total - size, self._borrowers - 1
                 self._changed.notify_all()
 
 

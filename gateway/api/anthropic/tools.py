@@ -76,11 +76,13 @@ class Toolbox:
             raise invalid("tool_choice.name", "must name one of `tools` that has an `input_schema`")
         if choice.type == "any" and not self._tools:
             raise invalid("tool_choice", "requires a tool, and `tools` has none with an `input_schema`")
-        if choice.type == "none" or not self._tools:
+        if not self._tools:
             return None, (), ToolChoice()
         only = choice.name if choice.type == "tool" else None
         hidden = (self._deferred - {only}) | self._loaded.keys()
         shown = [tool for name, tool in self._tools.items() if name not in hidden]
+        if choice.type == "none":
+            return shown, tuple(self._loaded.values()), ToolChoice(allowed=frozenset())
         parallel = not choice.disable_parallel_tool_use
         return (
             shown,

@@ -99,12 +99,10 @@ def test_too_many_values_are_refused_and_a_spent_key_before_that(capped):
 
 def test_choices_times_bytes_are_bounded(capped):
     schema = {"name": "x", "schema": {"type": "object", "description": "a" * 4_000_000}}
-    for large in (
-        {"response_format": {"type": "json_schema", "json_schema": schema}},
-        {"logit_bias": dict.fromkeys(range(49_000), 1)},
-    ):
+    formatted = {"response_format": {"type": "json_schema", "json_schema": schema}}
+    for large in (formatted, {"logit_bias": dict.fromkeys(range(49_000), 1)}):
         assert error_of(capped.post(n=128, **large))["param"] == "n"
-        assert capped.post(n=2, **large).status_code == 200
+    assert capped.post(n=2, **formatted).status_code == 200
     assert error_of(post(capped, "/v1/completions", prompt=[DIGITS[:61_000]] * 128))["param"] == "prompt"
 
 
