@@ -37,6 +37,7 @@ class ReplyParser:
         self.done = False
         self.handover: Handover | None = None
         self.kept = 0  # the characters of a cut reply that were read, which a half-written marker is not
+        self.unfinished = ""  # what a cut left of a call or a marker, and that is in no part
         # Where in the reply these stand, in characters. Reasoning that is still open has no end yet.
         self.reasoning_spans: list[list[int]] = [[0]] if form.in_reasoning else []
         self.text_spans: list[tuple[int, int]] | None = None  # kept if the caller puts a list here
@@ -189,7 +190,8 @@ class ReplyParser:
             if drafts is None and self._held is not None:
                 self._break_off_held_call(is_cut)
             if drafts is None and is_cut:
-                text.take_rest()
+                text.rewind()
+                self.unfinished = self.decode(text.take_rest())
                 raise
             self._no_call_before, self._held = max(text.position, start + 1), None
             text.rewind()
@@ -282,6 +284,7 @@ class ReplyParser:
         text, rest = self._text, self._text.take_rest()
         is_marker = len(rest) >= SURELY_A_MARKER or TOKEN.search(rest)
         self.kept = text.position - (len(rest) if is_marker else 0)
+        self.unfinished += self.decode(rest) if is_marker else ""
         if is_marker and self.section == "text" and self.tools:
             others = (self._syntax.reasoning_open, self._syntax.answer_open, self._syntax.answer_close)
             if not any(each and each.is_undecided(rest, 0) for each in others):

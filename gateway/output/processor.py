@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gateway.formats.parse_options import Handover, HeldCall, ParseOptions
 from gateway.formats.parser import SURELY_A_MARKER, ReplyParser, new_call_id
 from gateway.output.loops import LoopDetector, ends_in_loop
+from gateway.output.open_json import ends_inside_json, is_whole_json
 from gateway.output.stops import StopMatcher
 from gateway.output.tokens import describe, describe_prompt, finite
 from gateway.output.unexplained import MarkerWatch
@@ -97,6 +98,7 @@ class OutputProcessor:
         self._marker_characters = prompter.marker_characters
         self._ends = [0]  # where in the parser's text each token begins, and so where the one before it ends
         self._parts: list[Part] = []
+        self._answer: list[str] = []  # all of its text, unless the reply is plain
         self._held: deque[tuple[Part | HeldCall, int]] = deque()  # from a held call on, each with the count of tokens
         self._unplaced: deque[tuple[int, int, TokenLogprob]] = deque()  # tokens that may yet be part of the answer
         if self._parser and top_logprobs is not None:
@@ -115,7 +117,7 @@ class OutputProcessor:
                 self._sent_ahead = replace(whole, text=ahead)
         self._replayed_reasoning = self._reasoning_tokens()
         self._top_logprobs, self._may_stop, self._begun_ids = listed, True, tuple(ids)
-        self.tokens, self._ids, self._parts = 0, [], []
+        self.tokens, self._ids, self._parts, self._answer = 0, [], [], []
         if self._parser and self._parser.text_spans:
             self._parser.text_spans.clear()
 
@@ -315,6 +317,8 @@ class OutputProcessor:
                     return
                 part = replace(part, text=part.text[shared:])
         self._watch.add(part)
+        if isinstance(part, Text):
+            self._answer.append(part.text)
         if self._held or isinstance(part, HeldCall):
             self._held.append((part, self.tokens))
         else:
@@ -362,14 +366,39 @@ class OutputProcessor:
         if cut_by and not (stops and stops.matched):
             cut: Cut = parser.section if parser else "text"
             looping = cut_by.cause == "loop" or ends_in_loop(self.ids, self._vocabulary.bytes_of)
-            cut = "json" if cut == "text" and self._parsing.is_json else cut
-            truncation = Truncation(cut_by.cause, cut, cut_by.tokens, looping, tuple(unfinished))
+            if cut == "text" and (self._parsing.is_json or ends_inside_json(self._whole_answer())):
+                cut = "json"
+            left = parser.unfinished if parser else ""
+            truncation = Truncation(cut_by.cause, cut, cut_by.tokens, looping, tuple(unfinished), left)
             self.finish = Finish("length", truncation, self._reasoning_tokens())
         else:
             called, matched = self.calls and not self.has_broken_call, stops.matched if stops else None
             finish = Finish("tool_calls" if called else "stop", None, self._reasoning_tokens(), matched, end_token)
             requested = matched if matched in self._options.stop_strings else self._named_stop_id
-            self.finish = finish if requested is None else replace(finish, requested_stop=requested)
+            if requested is not None:
+                finish = replace(finish, requested_stop=requested, truncation=self._cut_by_stop(requested))
+            self.finish = finish
+
+    def _cut_by_stop(self, stop: str | int) -> Truncation | None:
+        """A stop is meant to end text. JSON or a call that it ends is broken."""
+        if self.handover:
+            return None
+        answer = self._whole_answer()
+        if self.has_broken_call:
+            cut: Cut = "tool_call"
+        elif not (self.calls or is_whole_json(answer)) if self._parsing.is_json else ends_inside_json(answer):
+            cut = "json"
+        else:
+            return None
+        return Truncation("stop_string" if isinstance(stop, str) else "stop_token", cut, self.tokens)
+
+    def _whole_answer(self) -> str:
+        """With the start that the request gave it."""
+        given = self._options.input
+        begun = given.messages[-1]["content"] if not isinstance(given, Texts) and given.continue_final_message else ""
+        if not self._is_plain:
+            return begun + "".join(self._answer)
+        return begun + self._vocabulary.decode(self.ids[:-1] if self._has_end_token else self.ids)
 
 
 def _skippable(prompter: Prompter, parsing: ParseOptions) -> frozenset[int]:

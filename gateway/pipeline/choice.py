@@ -10,6 +10,7 @@ from gateway.access.caller import Caller
 from gateway.fleet.served import ChatModel
 from gateway.formats.grammar import conforms
 from gateway.formats.parse_options import ParseOptions
+from gateway.output.bounds import fields_at_bound
 from gateway.output.processor import OutputProcessor
 from gateway.pipeline.plan import Choice
 from gateway.pipeline.turns.finding import History
@@ -17,8 +18,8 @@ from gateway.pipeline.turns.keeping import entries_for
 from gateway.routing.failover import FailoverStream
 from gateway.routing.request import GenerationRequest
 from gateway.routing.slot import Slot
-from gateway.types.generation import Delta
-from gateway.types.update import Finish, Part, Reasoning, ReplyTokens, Text, Update
+from gateway.types.generation import Delta, Schema
+from gateway.types.update import Finish, Part, Reasoning, ReplyTokens, Text, Truncation, Update
 
 Deliver = Callable[[Update], Awaitable[None]]
 _INLINE_TOKENS = 4096
@@ -48,8 +49,10 @@ class ChoiceWriter:
         with self._slot:
             last, tokens = await self._write()
         assert last.finish is not None
-        self._count_finish(last.finish)
         finish = replace(last.finish, tokens=tokens)
+        if finish.truncation:
+            finish = replace(finish, truncation=replace(finish.truncation, setting=self._setting_of(finish.truncation)))
+        self._count_finish(finish)
         last = replace(last, finish=finish)
         prompt, history = self._choice.prompt, self._history
         # Before the client can send it back. A prompt that ends inside a character has no text to be found by.
@@ -63,6 +66,14 @@ class ChoiceWriter:
         if self._is_streamed:
             await self._send(last)  # with the slot free again
         return last
+
+    def _setting_of(self, truncation: Truncation) -> str | None:
+        if truncation.cause == "configured_limit":
+            return self._choice.request.job.limit_setting
+        config, window = self._model.config, self._stream.replica.window if self._stream else None
+        if truncation.cause == "context_window" and window and window.context_length == config.context_length:
+            return f"models.{config.name}.context_length"
+        return None
 
     def _send(self, update: Update) -> Awaitable[None]:
         self._record.has_streamed = True
@@ -90,13 +101,26 @@ class ChoiceWriter:
                 self._count_tokens(stream, self._output.tokens, self._first_token_at)
         output = self._output
         assert output is not None and output.finish is not None
+        if stream.replica.reports_cached_tokens:  # else 0 would be made up
+            self._show_cached(stream, 0)
         self._record.notify(*output.notices)
         self._is_respelt |= output.is_respelt
         self._has_skipped |= output.has_skipped
-        schema = request.sampling.schema if output.finish.reason == "stop" else None
-        if schema is not None and not await self._caller.run(lambda: conforms(output.text, schema)):
-            self._record.notify("schema_broken")  # any engine's grammar can be wrong
+        if request.sampling.schema is not None and not output.finish.truncation:
+            await self._check_against(request.sampling.schema, output)
         return output
+
+    async def _check_against(self, schema: Schema, output: OutputProcessor) -> None:
+        def check() -> tuple[bool, set[str]]:
+            text = output.text
+            return conforms(text, schema), fields_at_bound(text, schema)
+
+        is_valid, fields = await self._caller.run(check)
+        if not is_valid:
+            self._record.notify("schema_broken")  # any engine's grammar can be wrong
+        if fields:
+            self._record.notify("schema_bound_reached")
+            self._record.fields_at_bound |= fields
 
     async def read(self, delta: Delta) -> bool:
         assert self._stream is not None
@@ -143,10 +167,13 @@ class ChoiceWriter:
         usage.prompt_tokens += stream.prompt_tokens
         metrics.prompt_tokens.inc(stream.prompt_tokens)
         if stream.cached_tokens:
-            # From an engine that has one cache for all keys, the count would confirm a guess at another key's text.
-            if "cache_salt" in stream.replica.backend.supported or not self._caller.has_neighbours:
-                usage.cached_tokens += stream.cached_tokens
+            self._show_cached(stream, stream.cached_tokens)
             metrics.cached_tokens.inc(stream.cached_tokens)
+
+    def _show_cached(self, stream: FailoverStream, tokens: int) -> None:
+        # From an engine that has one cache for all keys, the count would confirm a guess at another key's text.
+        if "cache_salt" in stream.replica.backend.supported or not self._caller.has_neighbours:
+            self._record.usage.cached_tokens = (self._record.usage.cached_tokens or 0) + tokens
 
     def _count_tokens(self, stream: FailoverStream, spent: int, began: float) -> None:
         """Also for a generation that was left or failed: its tokens were written all the same."""
@@ -168,5 +195,5 @@ class ChoiceWriter:
         metrics.output.observe(self._spent)
         metrics.budget_used.observe(min(1, self._spent / self._stream.budget.tokens))
         if truncation := finish.truncation:
-            record.truncation = replace(truncation, unfinished_ids=())  # no part of a reply is logged
+            record.truncation = replace(truncation, unfinished_ids=(), unfinished_text="")  # a reply is never logged
             metrics.count_truncation(truncation)

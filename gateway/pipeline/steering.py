@@ -6,7 +6,7 @@ model's own format, and the model goes on under a grammar.
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ _MAX_CLOSINGS = 4  # a model that opens its reasoning again each time would cost
 
 
 class _CutError(Exception):
-    """A limit has ended the reply."""
+    """A limit has ended the reply, or a stop has broken it off."""
 
     def __init__(self, truncation: Truncation) -> None:
         self.truncation = truncation
@@ -63,16 +63,19 @@ class SteeredChoiceWriter(ChoiceWriter):
         self._has_broken_call = False
         self._stop_string: str | None = None
         self._unsent: list[Update] = []
+        self._withheld = ""  # what the model has written of a call that the client has yet to get
 
     async def _write(self) -> tuple[Update, ReplyTokens]:
         try:
             await self._steer()
             has_called = self._calls and not self._has_broken_call
             finish = Finish("tool_calls" if has_called else "stop", None, self._reasoning_tokens, self._stop_string)
-            if self._output and self._output.finish:
-                finish = replace(finish, requested_stop=self._output.finish.requested_stop)
         except _CutError as cut:
-            finish = Finish("length", cut.truncation, self._reasoning_tokens)
+            truncation = replace(cut.truncation, unfinished_text=self._withheld + cut.truncation.unfinished_text)
+            reason: Literal["stop", "length"] = "stop" if truncation.is_by_stop else "length"
+            finish = Finish(reason, truncation, self._reasoning_tokens, self._stop_string)
+        if finish.reason != "length" and self._output and self._output.finish:
+            finish = replace(finish, requested_stop=self._output.finish.requested_stop)
         await self._settle()
         tokens = self._tokens.then(self._sampled)
         # Only now are the ids certain, since the gateway may have had to take some back.
@@ -135,14 +138,13 @@ class SteeredChoiceWriter(ChoiceWriter):
         self._open(names)
         if grammars.name is None:
             return names[0]
-        said: list[str] = []
 
         def keep(parts: list[Part]) -> list[Part]:
-            said.extend(part.text for part in parts if isinstance(part, Text))
+            self._withheld += "".join(part.text for part in parts if isinstance(part, Text))
             return []
 
         await self._step(ParseOptions(), grammars.name, "tool_call", keep)
-        name = _read_name("".join(said), names)
+        name = _read_name(self._withheld, names)
         if len(names) > 1:
             self._append(lambda name: writer.open_call(form, name).removeprefix(writer.open_call(form)), name)
         return name
@@ -155,11 +157,14 @@ class SteeredChoiceWriter(ChoiceWriter):
         pieces: list[str] = []
 
         def as_arguments(parts: list[Part]) -> list[Part]:
+            self._withheld = ""
             pieces.append(text := "".join(part.text for part in parts if isinstance(part, Text)))
             return [*([start.pop()] if start else []), *([CallArguments(index, text)] if text else [])]
 
         self._calls += 1
         await self._settle()
+        if handover.name:
+            self._withheld = name if rejected is None else f"{name} {rejected}"
         if rejected is not None and not self._model.scheduler.can_serve(self._request_for(schema, ParseOptions())):
             self._record.notify("strict_not_enforced")
             self._unsent.append(self._update(as_arguments([Text(rejected)])))

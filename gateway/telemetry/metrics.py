@@ -17,6 +17,8 @@ from prometheus_client import (
     multiprocess,
 )
 
+from gateway.types.errors import Refusal
+from gateway.types.notice import Notice
 from gateway.types.turn import TurnResult
 from gateway.types.update import Cause, Cut, Diagnosis, Truncation
 
@@ -60,17 +62,22 @@ class Metrics:
             mode: Final = "livesum" if summed else "livemin"
             return Gauge(f"gateway_{name}", about, labels, registry=registry, multiprocess_mode=mode)
 
-        def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"gateway_{name}", about, where, registry=registry, buckets=buckets)
+        def histogram(name: str, about: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"gateway_{name}", about, labels or where, registry=registry, buckets=buckets)
 
         self.requests = counter("requests", "Requests, by how they ended.", *where, "status")
         self.finishes = counter("finish_reasons", "Finished choices.", *where, "finish_reason")
-        self.truncations = counter("truncations", "Choices cut by a limit.", *where, "cause", "cut")
+        self.truncations = counter(
+            "truncations", "Choices cut by a limit, or broken by a stop.", *where, "cause", "cut"
+        )
         self.diagnoses = counter("truncation_diagnoses", "Cut choices, by what to change.", "model", "diagnosis")
         self.loops = counter("loops", "Choices that were cut or stopped in a loop.", "model")
         self.tokens = counter("tokens", "Tokens read, written and found cached.", *where, "kind")
         self.key_requests = counter("key_requests", "Each key's requests.", "key", "model", "status")
         self.key_tokens = counter("key_tokens", "Tokens to bill each key for.", "key", "model", "kind")
+        self.key_truncations = counter("key_truncations", "Each key's requests with a cut reply.", "key", "model")
+        self.notices = counter("notices", "Requests with each notice.", "model", "notice")
+        self.refusals = counter("refusals", "Requests that got a 429, by the limit they met.", "model", "reason")
         self.history_turns = counter(
             "history_turns", "Earlier replies in prompts, by whether in their own ids.", "model", "result"
         )
@@ -101,6 +108,8 @@ class Metrics:
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.", _SECONDS)
         self.per_token = histogram("time_per_output_token_seconds", "A choice's mean pace.", _TOKEN_SECONDS)
         self.output = histogram("output_tokens", "Length of finished choices.", _TOKENS)
+        self.prompt_length = histogram("prompt_tokens", "Length of prompts.", _TOKENS, "model")
+        self.queue_time = histogram("queue_seconds", "A request's longest wait for a slot.", _SECONDS, "model")
         self.budget_used = histogram("output_budget_used_ratio", "A choice's length over its limit.", _SHARES)
         for result in ("applied", "refused"):
             self.reloads.labels(result)
@@ -119,12 +128,15 @@ class Metrics:
         """Not for the other statuses, which would multiply the series of a gateway with many keys by four."""
         for model in models:
             self.key_requests.labels(key, model, 200)
+            self.key_truncations.labels(key, model)
             for kind in TOKEN_KINDS:
                 self.key_tokens.labels(key, model, kind)
 
     def count_refusals_from_zero(self, model: str) -> None:
         for status in STATUSES:
             self.requests.labels(model, NONE, status)
+        for reason in get_args(Refusal):
+            self.refusals.labels(model, reason)
 
     def count_fallbacks_from_zero(self, alias: str, models: Iterable[str]) -> None:
         for model, reason in product(models, get_args(FallbackReason)):
@@ -165,6 +177,10 @@ class BackendMetrics:
         self._loops = metrics.loops.labels(model)
         for result in get_args(TurnResult):
             metrics.history_turns.labels(model, result)
+        for notice in get_args(Notice):
+            metrics.notices.labels(model, notice)
+        metrics.queue_time.labels(model)
+        self.prompt_length = metrics.prompt_length.labels(model)
         self.prompt_tokens = metrics.tokens.labels(*where, "prompt")
         self.completion_tokens = metrics.tokens.labels(*where, "completion")
         self.cached_tokens = metrics.tokens.labels(*where, "cached")

@@ -4,6 +4,10 @@ import math
 from collections.abc import Mapping
 from importlib.util import find_spec
 from itertools import accumulate
+from typing import Literal
+
+# Why a request got a 429: the fleet is full, or its key has reached one of its limits.
+Refusal = Literal["overloaded", "requests_per_minute", "tokens_per_minute", "max_held_bytes"]
 
 
 class SetupError(Exception):
@@ -33,12 +37,14 @@ class ApiError(Exception):
         *,
         param: str | None = None,
         headers: Mapping[str, str] | None = None,
+        refusal: Refusal | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.message = message
         self.param = param
+        self.refusal = refusal
         self.headers = dict(headers or {})
 
     def message_with(self, names: Mapping[str, str]) -> str:
@@ -66,7 +72,7 @@ def unsupported(param: str, problem: str) -> ApiError:
 
 
 def too_many_requests(message: str, seconds: float) -> ApiError:
-    return ApiError(429, "rate_limit_exceeded", message, headers=retry_after(seconds))
+    return ApiError(429, "rate_limit_exceeded", message, headers=retry_after(seconds), refusal="overloaded")
 
 
 def no_replica(message: str, seconds: float = 5) -> ApiError:

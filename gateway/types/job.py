@@ -90,6 +90,7 @@ class ResolvedJob(JobOptions, frozen=True, kw_only=True):
     cache_salt: str | None  # the key's and the client's together, in hex. `sampling` has only the client's
     stop_loops: bool
     configured_limit: int | None
+    limit_setting: str | None = None  # where that stands in the configuration
     template_defaults: dict[str, Any] | None  # variables that yield to those of `reasoning_effort`
     tools: dict[str, Tool]  # by name
     client_variables: frozenset[str] = frozenset()  # the template variables that the request itself set
@@ -114,6 +115,6 @@ class ResolvedJob(JobOptions, frozen=True, kw_only=True):
 
 class Usage(Struct):
     prompt_tokens: int = 0
-    cached_tokens: int = 0
+    cached_tokens: int | None = None  # None if the engine does not tell, or the key may not know
     completion_tokens: int = 0
     reasoning_tokens: int = 0

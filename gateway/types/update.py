@@ -5,7 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-Cause = Literal["request_limit", "configured_limit", "context_window", "backend_limit", "loop"]
+Cause = Literal[
+    "request_limit", "configured_limit", "context_window", "backend_limit", "loop", "stop_string", "stop_token"
+]
 Cut = Literal["text", "json", "tool_call", "reasoning"]
 Diagnosis = Literal[Cause, "reasoning"]
 
@@ -47,6 +49,13 @@ class Truncation(Struct, frozen=True, omit_defaults=True):
     limit: int
     looping: bool = False
     unfinished_ids: tuple[int, ...] = ()  # the last tokens, if they end inside a character
+    unfinished_text: str = ""  # what the model wrote of a call or a marker, and that no part of the reply holds
+    setting: str | None = None  # where in the configuration the limit stands
+
+    @property
+    def is_by_stop(self) -> bool:
+        """The request's own stop ended the reply, so its finish reason is `stop`."""
+        return self.cause in ("stop_string", "stop_token")
 
     @property
     def diagnosis(self) -> Diagnosis:

@@ -54,7 +54,7 @@ class MessageReply(Reply):
     def _events(self, update: Update) -> Iterator[bytes]:
         if not self._has_begun:
             self._has_begun = True
-            yield _event("message_start", message=self._message([], Usage(prompt_tokens=self._record.prompt_length)))
+            yield _event("message_start", message=self._message([], Usage(self._record.prompt_length, 0)))
         for part in update.parts:
             if (key := _block_key(part)) != self._open:
                 yield from self._close_block()
@@ -84,9 +84,13 @@ class MessageReply(Reply):
         return _event("ping")
 
     def _ending_of(self, finish: Finish) -> Json:
-        if truncation := finish.truncation:
+        truncation = finish.truncation
+        return self._reason_of(finish) | ({"truncation": truncation} if truncation else {})
+
+    def _reason_of(self, finish: Finish) -> Json:
+        if (truncation := finish.truncation) and not truncation.is_by_stop:
             reason = "model_context_window_exceeded" if truncation.cause == "context_window" else "max_tokens"
-            return {"stop_reason": reason, "stop_sequence": None, "truncation": truncation}
+            return {"stop_reason": reason, "stop_sequence": None}
         if finish.stop_string in self._stop_sequences:  # else it is an end of turn that the model wrote as text
             return {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_string}
         return {"stop_reason": "tool_use" if finish.reason == "tool_calls" else "end_turn", "stop_sequence": None}
@@ -156,7 +160,7 @@ def _diagnostics(comparison: Comparison) -> Json | None:
 
 def _usage(usage: Usage) -> Json:
     return {
-        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "input_tokens": usage.prompt_tokens - (usage.cached_tokens or 0),
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,

@@ -154,6 +154,7 @@ class Exchange:
 
     async def fail(self, error: ApiError) -> None:
         self.record.status, self.record.error = error.status, error.code  # the same in every protocol
+        self.record.refusal = error.refusal
         if not self.has_begun:
             self.record.headers |= error.headers
             status, body = self.error_format(error)

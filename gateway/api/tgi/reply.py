@@ -78,7 +78,7 @@ class TgiReply(Reply):
         return {"generated_text": text} | ({"truncation": finish.truncation} if finish.truncation else {})
 
     def _details(self, finish: Finish, count: int) -> Json:
-        reason = "length" if finish.truncation else "stop_sequence" if finish.stop_string else "eos_token"
+        reason = "length" if finish.reason == "length" else "stop_sequence" if finish.stop_string else "eos_token"
         return {"finish_reason": reason, "generated_tokens": count, "seed": self._options.seed}
 
 

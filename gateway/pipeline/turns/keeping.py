@@ -46,7 +46,7 @@ def entries_for(
         prefilled=len(begun["content"]),
         prefilled_reasoning=len(given_thought),
     )
-    cut = finish.truncation.cut if finish.truncation else None
+    cut = finish.truncation.cut if finish.truncation and finish.reason == "length" else None
     is_respelt |= turn.is_respelt
     turn = replace(
         turn,

@@ -25,6 +25,7 @@ def test_every_cut_names_its_cause_and_is_counted(gateway, engine, body, cause, 
     before = gateway.metric("gateway_truncations_total", **labels)
     reply = in_both_modes(gateway, **body)
     expected = {"cause": cause, "cut": "text", "limit": limit} | ({"looping": True} if limit > 100 else {})
+    expected |= {"setting": "models.capped/é.max_output_tokens"} if "model" in body else {}
     assert (reply["finish"], reply["truncation"]) == ("length", expected)
     assert reply["usage"]["completion_tokens"] == engine.requests[-1]["max_tokens"] == limit
     assert gateway.metric("gateway_truncations_total", **labels) == before + 2

@@ -135,6 +135,7 @@ export class Reply {
     // The replica that wrote this may have a smaller window than another one of the model.
     const isFull = truncation?.cause === "context_window" && !(usage?.total_tokens < contextLength - 1);
     if (isFull) return "There is no room to continue: start a new chat.";
+    if (truncation?.cause.startsWith("stop_")) return "Remove the stop, and ask again.";
     if (!hasGrammar && !this.#passage.calls.length && truncation?.cut !== "tool_call") return null;
     const remedy = truncation?.cause === "request_limit" ? "raise the token limit and ask again" : "ask again";
     return `A reply with a schema or a call cannot be continued: ${remedy}.`;

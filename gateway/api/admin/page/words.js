@@ -12,13 +12,16 @@ const CAUSES = {
   context_window: "the end of the context window",
   backend_limit: "a limit of the backend",
   loop: "stop_loops",
+  stop_string: "a stop string",
+  stop_token: "a stop token",
 };
 const CUTS = { text: "The text", json: "The JSON", tool_call: "A tool call", reasoning: "The reasoning" };
 
-export function truncationCallout({ cause, cut, limit, looping }) {
+export function truncationCallout({ cause, cut, limit, looping, setting }) {
   const words = `${CUTS[cut] ?? "The reply"} was cut after ${count(limit, "token")} by ${CAUSES[cause] ?? "a limit"}.`;
+  const where = setting && ` The setting is ${setting}.`;
   const loop = looping && " It repeats itself, so more tokens will not help.";
-  return h("p.callout.warn", h("span", h("code", cause), " ", words, loop));
+  return h("p.callout.warn", h("span", h("code", cause), " ", words, where, loop));
 }
 
 const NOTICES = {
@@ -41,6 +44,7 @@ const NOTICES = {
   bytes_replaced: "The model wrote bytes that are not UTF-8, and a replacement character stands for them.",
   sampling_restarted: "The reply went on in a new generation, where the seed or the penalties began again.",
   schema_broken: "The answer does not fit its schema, although the engine had a grammar for it.",
+  schema_bound_reached: "A string or a list ends exactly at its schema's bound, so the grammar may have cut it short.",
   schema_narrowed: "This backend's grammar cannot write some characters that the schema allows.",
   image_changed: "An image's URL no longer gives what the model first saw.",
   logprobs_processed: "This backend takes logprobs after the sampling settings, so they are not the model's own.",

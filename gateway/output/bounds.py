@@ -1,0 +1,73 @@
+"""Finds the values that end exactly at their schema's bound, where a grammar closes them unasked."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.formats.values import options_of
+from gateway.types.generation import Schema
+
+_BOUNDS: dict[type, tuple[str, str]] = {
+    str: ("minLength", "maxLength"),
+    list: ("minItems", "maxItems"),
+    dict: ("minProperties", "maxProperties"),
+}
+_LENGTH_PATTERN = re.compile(r"\^(?:\.|\\\w|\[(?:[^\]\\]|\\.)+\])\{(\d{0,9}),(\d{1,9})\}\$")  # such as ^.{1,20}$
+_FIXED_FORMATS = ("date", "uuid")
+_MAX_PATH = 200
+
+
+def fields_at_bound(text: str, schema: Schema) -> set[str]:
+    """Their paths, such as `$.items[].name`. These hold only the schema's words, so they may be logged."""
+    try:
+        return {path[:_MAX_PATH] for path in _walk(json.loads(text), [schema], schema, "$")}
+    except (ValueError, RecursionError):
+        return set()
+
+
+def _walk(value: Any, schemas: list[Any], root: Schema, path: str) -> Iterator[str]:
+    if type(value) not in _BOUNDS:
+        return
+    # A bound may also stand beside a reference, or beside alternatives.
+    found = {id(each): each for schema in schemas for each in (schema, *options_of(schema, root))}
+    options = [each for each in found.values() if isinstance(each, dict)]
+    if _is_at_bound(value, options):
+        yield path
+    if options and isinstance(value, list):
+        for at, item in enumerate(value):
+            yield from _walk(item, [_of_item(option, at) for option in options], root, f"{path}[]")
+    elif options and isinstance(value, dict):
+        for key, item in value.items():
+            named = [each[key] for option in options if key in (each := _mapping(option, "properties"))]
+            inner = named or [each for option in options for each in _of_other_keys(option)]
+            yield from _walk(item, inner, root, f"{path}.{key if named else '*'}")
+
+
+def _is_at_bound(value: Any, options: list[Schema]) -> bool:
+    """A fixed size is no cut, and nor is a value that the schema lists."""
+    least, most = _BOUNDS[type(value)]
+    sizes = [(option.get(least), option.get(most)) for option in options]
+    for option in options:
+        listed = option.get("enum")
+        if option.get("const") == value or (isinstance(listed, list) and value in listed):
+            return False
+        if isinstance(value, str) and option.get("format") in _FIXED_FORMATS:
+            return False
+        if isinstance(value, str) and (pattern := _LENGTH_PATTERN.fullmatch(str(option.get("pattern")))):
+            sizes.append((int(pattern[1] or 0), int(pattern[2])))
+    size = len(value)
+    return size > 0 and any(high == size for _, high in sizes) and all(low != size for low, _ in sizes)
+
+
+def _of_item(option: Schema, at: int) -> Any:
+    first = option.get("prefixItems")
+    return first[at] if isinstance(first, list) and at < len(first) else option.get("items")
+
+
+def _of_other_keys(option: Schema) -> list[Any]:
+    return [option.get("additionalProperties"), *_mapping(option, "patternProperties").values()]
+
+
+def _mapping(option: Schema, keyword: str) -> dict[str, Any]:
+    return found if isinstance(found := option.get(keyword), dict) else {}
