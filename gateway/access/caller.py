@@ -15,7 +15,7 @@ from gateway.config.schema import KeyConfig, ServerConfig
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.record import RequestRecord
 from gateway.types.deadline import Deadline, TooSlowError, current_deadline
-from gateway.types.errors import ApiError, invalid, retry_after
+from gateway.types.errors import ApiError, Refusal, invalid, retry_after
 
 T = TypeVar("T")
 _MINUTE = 60
@@ -28,8 +28,8 @@ _HOLDING_STEP = 2**16  # a request takes room in such steps, so that a growing r
 class KeyLimitError(ApiError):
     """The key has used up its allowance, whichever model it asks."""
 
-    def __init__(self, message: str, headers: dict[str, str]) -> None:
-        super().__init__(429, "rate_limit_exceeded", message, headers=headers)
+    def __init__(self, message: str, headers: dict[str, str], limit: Refusal) -> None:
+        super().__init__(429, "rate_limit_exceeded", message, headers=headers, refusal=limit)
 
 
 class Resources(Struct, frozen=True):
@@ -81,7 +81,7 @@ class Caller:
                 raise ApiError(413, "request_too_large", problem)
             if not held.take(self.record.key, size):
                 message = "This key's open requests hold all the memory that it may have. Send fewer at a time."
-                raise KeyLimitError(message, retry_after(1))
+                raise KeyLimitError(message, retry_after(1), "max_held_bytes")
             self.held_bytes, self._unused = self.held_bytes + size, self._unused + size
             self.shared.metrics.held_bytes.inc(size)
 
@@ -101,7 +101,7 @@ class Caller:
         if self.key and (limit := self.key.tokens_per_minute):
             if tokens > limit:
                 message = f"This prompt has {tokens} tokens, and this key may use {limit} a minute."
-                raise KeyLimitError(message, {"x-should-retry": "false"})
+                raise KeyLimitError(message, {"x-should-retry": "false"}, "tokens_per_minute")
             await self._spend("tokens", tokens, limit)
             self._reserved = tokens
             self.shared.metrics.reserved.inc(tokens)
@@ -121,7 +121,8 @@ class Caller:
         headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, int((_FULL_DEBT - debt) * limit / _MINUTE)))
         headers[f"x-ratelimit-reset-{unit}"] = f"{debt:.3f}s"
         if not spent:
-            raise KeyLimitError(f"This key has used its {limit} {unit} a minute.", retry_after(debt + cost - _MINUTE))
+            message, wait = f"This key has used its {limit} {unit} a minute.", retry_after(debt + cost - _MINUTE)
+            raise KeyLimitError(message, wait, "tokens_per_minute" if unit == "tokens" else "requests_per_minute")
 
     def _bucket(self, unit: str, limit: int) -> str:
         """A debt is in seconds at one rate, so a new limit needs a new bucket."""

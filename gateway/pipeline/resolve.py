@@ -19,6 +19,7 @@ from gateway.types.job import Job, ResolvedJob, Texts
 from gateway.types.settings import SamplingSettings
 
 _SETTINGS = SamplingSettings.__struct_fields__
+_Limit = tuple[int | None, str | None]  # tokens, and the setting that gives them
 _COLDEST = 1e-5  # below it, sampling is greedy
 _MIN_TEMPERATURE = 0.01  # as in vLLM. TGI divides the logits in float16, which overflows not far below
 
@@ -37,31 +38,46 @@ def resolve(job: Job, model: ChatModel, target: Target, caller: Caller) -> Resol
         if job.input.template_kwargs:
             fields["client_variables"] = frozenset(job.input.template_kwargs)
         fields |= _chat_defaults(job, job.input, layers) if layers else {}
-    default_limit = None if job.max_tokens else _first("max_tokens", layers)
+    limit, setting = _configured_limit(job, model, target, layers)
     resolved = ResolvedJob(
         **fields,
         adapter=None if target.name == config.name else target.name,
         cache_salt=_cache_salt(caller.key, sampling.cache_salt),
         stop_loops=config.stop_loops if job.stop_loops is None else job.stop_loops,
-        configured_limit=min(filter(None, (default_limit, config.max_output_tokens)), default=None),
+        configured_limit=limit,
+        limit_setting=setting,
         tools=tools,
         needs_grammar=sampling.is_constrained or job.tool_choice.mode == "required",
     )
     return _within_allowance(resolved, model, caller.key)
 
 
+def _configured_limit(job: Job, model: ChatModel, target: Target, layers: Sequence[Defaults]) -> _Limit:
+    own, default = f"models.{model.config.name}", None if job.max_tokens else _first("max_tokens", layers)
+    if target.alias and target.defaults and target.defaults.max_tokens:
+        setting = f"aliases.{target.alias.name}.defaults.max_tokens"
+    else:  # which also wins over generation_config.json
+        setting = f"{own}.defaults.max_tokens"
+    return _smallest([(default, setting), (model.config.max_output_tokens, f"{own}.max_output_tokens")])
+
+
+def _smallest(limits: list[_Limit]) -> _Limit:
+    return min((limit for limit in limits if limit[0]), key=lambda limit: limit[0] or 0, default=(None, None))
+
+
 def _within_allowance(job: ResolvedJob, model: ChatModel, key: KeyConfig | None) -> ResolvedJob:
     """All choices together write at most a minute's tokens of their key, and as many as a request may hold."""
     choices = job.choices_per_prompt * (len(job.input.prompts) if isinstance(job.input, Texts) else 1)
-    limits = [job.configured_limit]
+    limits = [(job.configured_limit, job.limit_setting)]
     if key and key.tokens_per_minute:
-        limits.append(max(1, key.tokens_per_minute // choices))
+        limits.append((max(1, key.tokens_per_minute // choices), f"keys.{key.name}.tokens_per_minute"))
     if job.held_per_token:
-        limits.append(most := MAX_REQUEST_BYTES // (choices * job.held_per_token))
+        limits.append((most := MAX_REQUEST_BYTES // (choices * job.held_per_token), None))
         if choices > 1 and job.max_tokens and most < min(job.max_tokens, model.context_length or job.max_tokens):
             problem = f"{choices} such choices would take more than {MAX_REQUEST_BYTES >> 20} MiB until they are sent"
             raise invalid("n", f"{problem}. Stream them, or ask for fewer, for at most {most} tokens or fewer logprobs")
-    return replace(job, configured_limit=min(filter(None, limits), default=None))
+    limit, setting = _smallest(limits)
+    return replace(job, configured_limit=limit, limit_setting=setting)
 
 
 def _cache_salt(key: KeyConfig | None, own: str | None) -> str | None:

@@ -47,6 +47,7 @@ class Replica:
         self.outside_load = 0.0  # generations that the engine has from others
         self.average_load = 0.0
         self.deltas = 0  # for all requests: while it grows, the engine runs
+        self.reports_cached_tokens = False  # it has done so once
         self.suspect = False  # a request failed here, and the replica has not been looked at since
         self.has_token_mismatch = False
         self.health_check_requested = asyncio.Event()

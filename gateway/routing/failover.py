@@ -100,8 +100,9 @@ class FailoverStream:
                     if expected and delta.prompt_tokens is not None:
                         self._check_count(replica, generation, expected, delta.prompt_tokens)
                         expected = 0
-                    if delta.cached_tokens and is_first:
-                        self.cached_tokens = delta.cached_tokens
+                    if delta.cached_tokens is not None:
+                        replica.reports_cached_tokens = True
+                        self.cached_tokens = delta.cached_tokens if is_first else self.cached_tokens
                     if not (delta.ids or delta.unreported or delta.finish):
                         continue  # only a token shows that the engine runs
                     watchdog.is_waiting = False  # a slow client is no stall of the backend's

@@ -52,7 +52,8 @@ class Slot:
         if self._replica is None:
             failure, self._failure = self._failure, None
             acquiring = self._take_over(request, failure, resumes) if failure else self.scheduler.acquire(request)
-            self._replica = await acquiring
+            with self._record.queueing():
+                self._replica = await acquiring
             self._record.backend = self._replica.name
         return self._replica
 

@@ -60,7 +60,7 @@ def test_the_count_of_a_cache_that_all_keys_share_is_not_shown(site):
     for each in (engine, unsalted):
         each.say("Hello.", cached_tokens=7)
     counts = [post(gateway, "b", model=name).json()["usage"]["prompt_tokens_details"] for name in ("chat", "unsalted")]
-    assert [each["cached_tokens"] for each in counts] == [7, 0]
+    assert counts == [{"cached_tokens": 7}, {}]
     assert gateway.metric("gateway_tokens_total", model="unsalted", kind="cached") == 7
 
 

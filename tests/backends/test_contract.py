@@ -275,7 +275,7 @@ def test_cached_tokens_are_the_engines(served):
     has_cache = served.kind in ("vllm", "vllm-http", "llamacpp")
     text = "Cache this. " * (50 if has_cache else 1)  # on a CPU, vLLM caches blocks of 128 tokens
     first, second = (served.chat(text, max_tokens=1).usage.prompt_tokens_details.cached_tokens for _ in range(2))
-    assert first < 128 <= second if has_cache else first == second == 0
+    assert (first or 0) < 128 <= second if has_cache else first is second is None
 
 
 def test_a_salt_keeps_caches_apart(served):

@@ -35,7 +35,7 @@ class Script:
     fault_after: int = 0  # tokens
     status: int = 200
     miscount: int = 0  # added to the prompt count
-    cached_tokens: int = 0
+    cached_tokens: int | None = 0
     logprob: float = -0.5  # of each token
     raw: Iterable[bytes] | None = None  # the body, piece by piece, in place of a well-formed reply
 
