@@ -5,7 +5,7 @@ from deploy.grafana import Json, dashboard, distribution, graph, number, numbers
 BACKEND = "model, backend"
 BACKEND_LEGEND = "{{model}} / {{backend}}"
 LENGTH = 'finish_reason="length"'
-UNREQUESTED = 'cause!~"request_limit|loop"'
+UNREQUESTED = 'cause!~"request_limit|loop|stop_.*"'
 
 
 def series(metric: str, where: str = "") -> str:
@@ -33,8 +33,9 @@ def quantile(which: float, metric: str, by: str = "") -> str:
     return f"histogram_quantile({which}, {rate(f'{metric}_bucket', by=f'le, {by}' if by else 'le')})"
 
 
-def quantiles(metric: str) -> dict[str, str]:
-    return {f"p{percent} {BACKEND_LEGEND}": quantile(percent / 100, metric, BACKEND) for percent in (50, 95)}
+def quantiles(metric: str, by: str = BACKEND) -> dict[str, str]:
+    legend = " / ".join("{{" + label + "}}" for label in by.split(", "))
+    return {f"p{percent} {legend}": quantile(percent / 100, metric, by) for percent in (50, 95)}
 
 
 def replicas(where: str = "") -> str:
@@ -92,6 +93,17 @@ def overview() -> Json:
         graph("Time per output token", "Each reply's mean.", "s", quantiles("time_per_output_token_seconds")),
         graph("Request duration", "From arrival to the last byte.", "s", quantiles("request_duration_seconds")),
     ]
+    waiting = [
+        graph("Time in the queue", "Each request's longest wait for a slot.", "s", quantiles("queue_seconds", "model")),
+        graph("Prompt length", "In tokens.", "short", quantiles("prompt_tokens", "model")),
+        graph(
+            "Refusals, by reason",
+            "`overloaded` is a full fleet: add replicas. Each other reason is a limit that one key has reached.",
+            "reqps",
+            {"{{model}} {{reason}}": rate("refusals_total", by="model, reason") + " > 0"},
+            stacked=True,
+        ),
+    ]
     load = [
         graph(
             "Queue and running generations",
@@ -141,7 +153,7 @@ def overview() -> Json:
         ),
     ]
     return dashboard(
-        "overview", "overview", [headline, traffic, latency, load, health, _weights(), _retrieval(), _keys()]
+        "overview", "overview", [headline, traffic, latency, waiting, load, health, _weights(), _retrieval(), _keys()]
     )
 
 
@@ -210,14 +222,14 @@ def what_to_change() -> list[Json]:
 
     def panel(title: str, remedy: str, counts: dict[str, str], red_from: float = 0.05) -> Json:
         queries = {legend: share(part, count("finish_reasons_total", by="model")) for legend, part in counts.items()}
-        about = f"{remedy} Share of each model's replies over the time range. No reply counts in two of these panels."
+        about = f"{remedy} Share of each model's replies over the time range. No cut counts in two of these panels."
         return numbers(title, about, "percentunit", queries, red_from=red_from)
 
     return [
         panel(
             "Limits are too low: raise them",
             "Sound replies were cut. Have clients raise `max_tokens` or leave it out; the request log names their "
-            "keys. A configured limit is `max_output_tokens`, or the `max_tokens` in `defaults`.",
+            "keys. For a configured limit, raise the one that `truncation.setting` names there.",
             {
                 "{{model}}, clients' max_tokens": diagnosed("request_limit"),
                 "{{model}}, configured limit": diagnosed("configured_limit"),
@@ -241,6 +253,22 @@ def what_to_change() -> list[Json]:
             "model's `defaults`, well below the limit, so that the rest is left for the answer.",
             {"{{model}}": diagnosed("reasoning")},
         ),
+        panel(
+            "Requests cut their own JSON: drop the stop, or widen the bound",
+            "These replies end in `stop`. A stop ended one inside JSON or a call, or a value ends exactly at its "
+            "schema's bound. The request log names such values in `fields_at_bound`.",
+            {
+                "{{model}}, a stop": count("truncation_diagnoses_total", 'diagnosis=~"stop_.*"', "model"),
+                "{{model}}, a schema's bound": count("notices_total", 'notice="schema_bound_reached"', "model"),
+            },
+            red_from=0.01,
+        ),
+        numbers(
+            "Keys that are hit",
+            "Requests with a cut reply or a value at its bound, over the time range. The five keys with the most.",
+            "short",
+            {"{{key}}": f"topk(5, {count('key_truncations_total', by='key')} > 0)"},
+        ),
     ]
 
 
@@ -259,7 +287,7 @@ def truncation() -> Json:
 
     verified = f"min by (job, {BACKEND}) ({series('tokenizer_verified')})"
     headline = [
-        headline_share("Truncated", "Share of replies that end in `length`.", ""),
+        headline_share("Truncated", "Share of replies that have a `truncation`.", ""),
         headline_share("Not asked for", "Cut by a limit that the caller did not set.", UNREQUESTED, 0.05),
         headline_share("JSON or tool call cut", "Replies that cannot be parsed.", 'cut=~"json|tool_call"', 0.01),
         number(

@@ -26,7 +26,7 @@ def number(title: str, about: str, unit: str, expression: str, *, red_from: floa
     return _stat(title, about, unit, red_from, "value", [{"expr": expression}])
 
 
-def numbers(title: str, about: str, unit: str, queries: Mapping[str, str], *, red_from: float) -> Json:
+def numbers(title: str, about: str, unit: str, queries: Mapping[str, str], *, red_from: float | None = None) -> Json:
     """A number for each series, with its legend beside it."""
     targets = [{"expr": expression, "legendFormat": legend} for legend, expression in queries.items()]
     return _stat(title, about, unit, red_from, "value_and_name", targets)

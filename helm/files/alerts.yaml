@@ -4,7 +4,7 @@ groups:
     rules:
       - alert: GatewayUnrequestedTruncations
         expr: |
-          sum by (namespace, job, model) (increase(gateway_truncations_total{cause!~"request_limit|loop"}[10m]))
+          sum by (namespace, job, model) (increase(gateway_truncations_total{cause!~"request_limit|loop|stop_.*"}[10m]))
             / (sum by (namespace, job, model) (increase(gateway_finish_reasons_total[10m])) >= 50)
             > 0.05
         for: 5m
@@ -13,8 +13,9 @@ groups:
           summary: "{{ $value | humanizePercentage }} of {{ $labels.model }}'s replies hit a limit that the caller did not set."
           runbook: >-
             The truncation dashboard's first row says what to change. If the model loops, set stop_loops and raise
-            no limit. Otherwise, for configured_limit, raise max_output_tokens. For context_window, raise the context
-            length or have clients set trim_history. For backend_limit, send such requests to another engine.
+            no limit. Otherwise, for configured_limit, raise the setting that `truncation.setting` names in the request
+            log. For context_window, raise the context length or have clients set trim_history.
+            For backend_limit, send such requests to another engine.
 
       - alert: GatewayModelLoops
         expr: |
@@ -54,8 +55,24 @@ groups:
           summary: "{{ $value | humanizePercentage }} of {{ $labels.model }}'s replies end inside JSON or a tool call."
           runbook: >-
             Callers cannot parse these replies. Request log lines with a `truncation` name the key and the cause.
-            If it has `looping`, a higher limit will not help: bound the schema with maxItems and maxLength. Otherwise
-            raise the limit that the cause names. For request_limit, that is the caller's max_tokens.
+            If it has `looping`, a higher limit will not help: set stop_loops, and have the caller ask again with a
+            higher temperature. For stop_string and stop_token, the caller must drop that stop. Otherwise raise the limit
+            that `setting` names, or for request_limit the caller's max_tokens. Do not shorten the JSON with maxLength
+            or maxItems: the grammar then cuts the values themselves.
+
+      - alert: GatewaySchemaBoundReached
+        expr: |
+          (sum by (namespace, job, model) (increase(gateway_notices_total{notice="schema_bound_reached"}[10m])) >= 3)
+            / (sum by (namespace, job, model) (increase(gateway_finish_reasons_total[10m])) >= 50)
+            > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.model }}'s replies have a value that ends at its schema's bound."
+          runbook: >-
+            The JSON is valid, but the grammar may have cut the value short. Request log lines with `fields_at_bound`
+            name the key and the field. Have the caller raise or remove that maxLength or maxItems. If the size is
+            meant to be fixed, an equal minLength or minItems says so.
 
       - alert: GatewayReplicaQuarantined
         expr: max by (namespace, job, model, backend) (gateway_replicas{state="quarantined"}) > 0
@@ -101,7 +118,13 @@ groups:
   - name: verbatim-gateway-service
     rules:
       - alert: GatewayNoUsableReplica
-        expr: sum by (namespace, job, model) (gateway_replicas{state="ready"}) == 0
+        # Not for a model whose replicas were all drained on purpose.
+        expr: |
+          sum by (namespace, job, model) (gateway_replicas{state="ready"}) == 0
+            unless (
+              sum by (namespace, job, model) (gateway_replicas{state="draining"}) > 0
+                unless sum by (namespace, job, model) (gateway_replicas{state!="draining"}) > 0
+            )
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -109,6 +132,16 @@ groups:
           runbook: >-
             /admin/status gives each replica's state and problem. Starting: wait for the load. Down: read the
             engine's log, and check the network. Quarantined: apply the fix shown. None listed: DNS has no address.
+
+      - alert: GatewayReplicaDown
+        expr: max by (namespace, job, model, backend) (gateway_replicas{state="down"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A replica of {{ $labels.backend }} is down, so {{ $labels.model }} has less room and fewer spares."
+          runbook: >-
+            /admin/status and the replica_down log line give the problem. Read the engine's log, and check the network.
+            The replica returns by itself once it answers. If it is meant to be out, set `drain` on its backend.
 
       - alert: GatewayGone
         expr: |
@@ -127,6 +160,10 @@ groups:
           sum by (namespace, job, model) (increase(gateway_requests_total{status=~"5.."}[5m]))
             / (sum by (namespace, job, model) (increase(gateway_requests_total[5m])) >= 20)
             > 0.05
+            unless (
+              sum by (namespace, job, model) (gateway_replicas{state="draining"}) > 0
+                unless sum by (namespace, job, model) (gateway_replicas{state!="draining"}) > 0
+            )
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -150,6 +187,43 @@ groups:
           runbook: >-
             Add replicas or an overflow tier. If the engines have room, raise max_concurrency. If one caller is the
             cause, the request log names its key: give that key a limit.
+
+      - alert: GatewaySlowFirstToken
+        expr: |
+          histogram_quantile(
+            0.95, sum by (namespace, job, model, le) (rate(gateway_time_to_first_token_seconds_bucket[5m]))
+          ) > 10
+            and sum by (namespace, job, model) (increase(gateway_time_to_first_token_seconds_count[5m])) >= 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One in twenty of {{ $labels.model }}'s replies takes over 10 s to begin."
+          runbook: >-
+            On the overview dashboard, compare the time in the queue with the prompts' length. If requests wait, add
+            replicas. If prompts have grown, look at the cache hits. If one backend is slow, read its engine's log.
+
+      - alert: GatewayClientsGiveUp
+        expr: |
+          sum by (namespace, job, model) (increase(gateway_requests_total{status="499"}[10m]))
+            / (sum by (namespace, job, model) (increase(gateway_requests_total[10m])) >= 50)
+            > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.model }}'s clients leave before their reply ends."
+          runbook: >-
+            Request log lines with the status 499 name the keys. If their `seconds` are all alike, a client or a proxy
+            has that timeout: raise it, or stream. Otherwise look at the latency on the overview dashboard.
+
+      - alert: GatewayRedisFailing
+        expr: sum by (namespace, job) (increase(gateway_redis_failures_total[3m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis does not answer {{ $labels.job }}, so limits, stored responses and kept turns are not shared."
+          runbook: >-
+            The redis_failed and store_failed log lines give the error. Check Redis, its memory and the network.
+            The gateway goes back to it by itself.
 
       - alert: GatewayConfigRefused
         expr: min by (namespace, job) (gateway_config_current) == 0

@@ -23,7 +23,7 @@ def level(value, minutes=MINUTES):
 
 def series(metric, **labels):
     labels = {"job": "gateway", "instance": "a"} | labels
-    if not metric.startswith("config_"):
+    if not metric.startswith(("config_", "redis_")):
         labels = {"model": "chat"} | labels
     return f"gateway_{metric}{{" + ", ".join(f'{name}="{value}"' for name, value in labels.items()) + "}"
 
@@ -62,6 +62,19 @@ def replicas(state, **by_backend):
     return {series("replicas", state=state, backend=backend): values for backend, values in by_backend.items()}
 
 
+def bounded(replies, at_bound, notice="schema_bound_reached"):
+    return cuts(replies, 0, "request_limit", "text") | {series("notices_total", notice=notice): rising(at_bound)}
+
+
+def first_tokens(replies, slow):
+    name = "time_to_first_token_seconds"
+    buckets = {"1.0": replies - slow, "10.0": replies - slow, "30.0": replies, "+Inf": replies}
+    counts = {series(f"{name}_bucket", le=le): rising(count) for le, count in buckets.items()}
+    return counts | {series(f"{name}_count"): rising(replies)}
+
+
+DRAINED = replicas("ready", a=level(0)) | replicas("draining", a=level(1))
+REDIS = series("redis_failures_total")
 REFUSED = series("config_reloads_total", result="refused")
 CURRENT = series("config_current")
 ONE_REPLY_CUT = {series("truncations_total", cause="request_limit", cut="json"): f"{level(0, 22)} {level(1)}"}
@@ -71,6 +84,7 @@ CASES = {
         {cause: cuts(100, 6, cause, "text") for cause in ("configured_limit", "context_window", "backend_limit")},
         {
             "the caller set the limit": cuts(100, 50, "request_limit", "text"),
+            "the caller's stop": cuts(100, 50, "stop_string", "json"),
             "loops were stopped": cuts(100, 50, "loop", "text"),
             "a small share": cuts(100, 4, "context_window", "text"),
             "little traffic": cuts(4, 4, "context_window", "text"),
@@ -94,12 +108,21 @@ CASES = {
         },
     ),
     "GatewayStructuredOutputCut": (
-        {cut: cuts(100, 2, "request_limit", cut) for cut in ("json", "tool_call")},
+        {cut: cuts(100, 2, "request_limit", cut) for cut in ("json", "tool_call")}
+        | {"by a stop": cuts(100, 2, "stop_string", "json")},
         {
             "text was cut": cuts(100, 50, "request_limit", "text"),
             "a small share": cuts(200, 1, "request_limit", "json"),
             "little traffic": cuts(4, 4, "request_limit", "json"),
             "one reply of 60": cuts(6, 0, "request_limit", "text") | ONE_REPLY_CUT,
+        },
+    ),
+    "GatewaySchemaBoundReached": (
+        {"6 in 100": bounded(100, 6)},
+        {
+            "another notice": bounded(100, 50, "schema_relaxed"),
+            "a small share": bounded(100, 4),
+            "little traffic": bounded(4, 4),
         },
     ),
     "GatewayReplicaQuarantined": (
@@ -128,11 +151,20 @@ CASES = {
         {"long ago": {series("token_mismatches_total"): f"0 {level(1)}"}},
     ),
     "GatewayNoUsableReplica": (
-        {"all backends out": replicas("ready", a=level(0), b=level(0))},
         {
+            "all backends out": replicas("ready", a=level(0), b=level(0)),
+            "one drained, and the other died": DRAINED | replicas("down", b=level(1)),
+            "none listed": replicas("ready", a=level(0)) | replicas("draining", a=level(0)),
+        },
+        {
+            "drained on purpose": DRAINED,
             "one backend left": replicas("ready", a=level(0), b=level(1)),
             "for one minute": replicas("ready", a=f"{level(1, MINUTES - 2)} 0 0"),
         },
+    ),
+    "GatewayReplicaDown": (
+        {"one of two": replicas("down", a=level(1)) | replicas("ready", a=level(1))},
+        {"drained": DRAINED, "a restart": replicas("down", a=f"{level(0, MINUTES - 3)} {level(1)}")},
     ),
     "GatewayGone": (
         {"the last process": {REFUSED: f"{level(0, 20)} stale"}},
@@ -141,6 +173,7 @@ CASES = {
     "GatewayErrors": (
         {str(status): failing(100, 6, status) for status in (500, 503)},
         {
+            "drained on purpose": failing(100, 100, 503) | DRAINED,
             "the caller's fault": failing(100, 50, 400),
             "a small share": failing(100, 4, 502),
             "little traffic": failing(2, 2, 502),
@@ -149,6 +182,22 @@ CASES = {
     "GatewaySaturated": (
         {"nearly full": load(95, 0, 100), "a queue beside idle replicas": load(10, 5, 100)},
         {"busy": load(85, 0, 100), "no replica": load(1, 0, 0)},
+    ),
+    "GatewaySlowFirstToken": (
+        {"6 in 100": first_tokens(100, 6)},
+        {"a small share": first_tokens(100, 4), "little traffic": first_tokens(2, 2)},
+    ),
+    "GatewayClientsGiveUp": (
+        {"11 in 100": failing(100, 11, 499)},
+        {
+            "a small share": failing(100, 9, 499),
+            "refusals": failing(100, 50, 429),
+            "little traffic": failing(4, 4, 499),
+        },
+    ),
+    "GatewayRedisFailing": (
+        {"it goes on": {REDIS: rising(1)}},
+        {"one failure": {REDIS: f"{level(0, 27)} {level(1)}"}, "it is over": {REDIS: f"0+9x20 {level(180)}"}},
     ),
     "GatewayConfigRefused": (
         {"still refused": {CURRENT: f"{level(1, 5)} {level(0)}"}},

@@ -71,6 +71,11 @@ def send_mixed_traffic(gateway, engine, prometheus):
 
     engine.say('{"names": ["a", "b", "c"', ends=False)
     gateway.chat(max_tokens=5, response_format={"type": "json_object"})
+    gateway.chat(stop=",", response_format={"type": "json_object"})
+    engine.say('["a"]')
+    gateway.post(guided_json={"type": "array", "maxItems": 1})
+    engine.say("Hello.", status=429)
+    assert gateway.post().status_code == 429
     engine.say(" la", ends=False)
     gateway.chat(extra_body={"stop_loops": True})
     engine.say(" ".join(map(str, range(100))))
@@ -151,14 +156,15 @@ def test_the_variables_offer_the_job_and_the_model(observed, dashboard):
 
 
 def test_the_first_row_gives_each_cut_reply_one_remedy(observed):
-    row = [panel for panel in DASHBOARDS["truncation"]["panels"] if panel["gridPos"]["y"] == 0]
+    *row, keys = [panel for panel in DASHBOARDS["truncation"]["panels"] if panel["gridPos"]["y"] == 0]
     remedies = [panel["title"].partition(": ")[2] for panel in row]
-    assert remedies == ["raise them", "raise it, or trim", "set stop_loops", "set max_reasoning_tokens"]
-    parts = " + ".join(filled(target["expr"]) for panel in row for target in panel["targets"])
-    (truncated,) = PANELS["truncation: Truncated, by model"]["targets"]
-    ((_, ratio),) = (
-        each["value"] for each in observed.prometheus.wait_for(f"({parts}) / ({filled(truncated['expr'])})")
-    )
+    assert remedies[:4] == ["raise them", "raise it, or trim", "set stop_loops", "set max_reasoning_tokens"]
+    assert (remedies[4:], keys["title"]) == (["drop the stop, or widen the bound"], "Keys that are hit")
+    queries = [filled(target["expr"], "chat") for panel in row for target in panel["targets"]]
+    parts = " + ".join(query for query in queries if "schema_bound_reached" not in query)  # that is no `truncation`
+    (truncated,) = PANELS["truncation: Truncated"]["targets"]
+    whole = filled(truncated["expr"], "chat")
+    ((_, ratio),) = (each["value"] for each in observed.prometheus.wait_for(f"sum({parts}) / ({whole})"))
     assert float(ratio) == pytest.approx(1)
 
 
