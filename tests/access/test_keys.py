@@ -148,7 +148,7 @@ def test_two_gateways_on_one_redis_hold_one_limit_and_outlive_it(start_engine, s
         finally:
             redis.kill()
     assert [chat(gateways[0], "sk-requests").status_code for _ in range(4)] == [200] * 3 + [429]
-    assert gateways[0].metric("gateway_redis_failures_total") == 4
+    assert gateways[0].metric("gateway_redis_failures_total") == 4 + 3  # the checks, and the replies to keep
 
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as redis:
         try:
