@@ -197,23 +197,8 @@ def test_a_replica_with_other_weights_disagrees_with_the_rest(tmp_path, source, 
 @pytest.mark.full
 def test_tokie_gives_the_ids_of_tokenizers_on_mixed_texts(minilm):
     draw, words = random.Random(1), sorted(word.removeprefix("##") for word in minilm.vocabulary.reference.get_vocab())
-    blocks = [
-        0,
-        0x80,
-        0x100,
-        0x300,
-        0x400,
-        0x600,
-        0x900,
-        0xE00,
-        0x1100,
-        0x2000,
-        0x3040,
-        0x4E00,
-        0xAC00,
-        0xFF00,
-        0x1F600,
-    ]
+    blocks = [0, 0x80, 0x100, 0x300, 0x400, 0x600, 0x900, 0xE00, 0x1100, 0x2000]
+    blocks += [0x3040, 0x4E00, 0xAC00, 0xFF00, 0x1F600]
     parts = [
         *[lambda: draw.choice([str.lower, str.upper, str.title])(draw.choice(words))] * 4,
         *[lambda: draw.choice([" ", " ", "\n", "\t", "  ", "\r\n", "\u00a0"])] * 2,
@@ -222,4 +207,5 @@ def test_tokie_gives_the_ids_of_tokenizers_on_mixed_texts(minilm):
     ]
     texts = ["".join(draw.choice(parts)() for _ in range(draw.randint(1, 14))) for _ in range(200_000)]
     assert minilm.encoder.is_fast
-    assert [text for text in texts if minilm.encoder.encode_text(text) != minilm.vocabulary.encode(text)] == []
+    fast, standard = minilm.encoder.encode_text, load_prompter(MINILM).encoder.encode_text
+    assert [text for text in texts if fast(text) != standard(text)] == []

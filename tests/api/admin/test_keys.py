@@ -49,7 +49,10 @@ def test_keys_and_a_restart_are_named_and_the_chosen_model_is_kept(open_tab, sta
     expect_alert("The gateway is starting.")
     page.reload()
     expect_alert("The gateway is starting.")
-    pins.write_text("[]")
+    with pins.open("w") as pipe:
+        pins.unlink()
+        pins.write_text("[]")  # for the readings that follow
+        pipe.write("[]")
     expect(tab.model).to_have_value("b")
     expect(page.locator("#chat-problem")).to_be_empty()
 
