@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _MAX_SIDE = 2**15  # each row costs memory of its own, so a limit on pixels is not enough
-_DECODING_BYTES = 12  # for each pixel, at worst
+_BLOCK_BYTES = 2**26  # glibc gives blocks this large back at once, and keeps smaller ones for each thread
+_DECODING_BYTES = 16  # for each pixel, at worst
 Borrow = Callable[[int], AbstractContextManager[object]]
 
 # Pillow only warns of a size that is far beyond every limit here.
@@ -57,6 +58,7 @@ def _decoded(data: bytes, placeholder: int) -> Image:
 def _open(data: bytes) -> "PIL.Image.Image":
     import PIL.Image
 
+    PIL.Image.core.set_block_size(_BLOCK_BYTES)  # type: ignore[attr-defined]
     return PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
