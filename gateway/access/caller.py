@@ -1,7 +1,6 @@
 """Who sent a request, and what it is charged: its key's requests and tokens a minute, with OpenAI's headers."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -61,8 +60,10 @@ class Caller:
     async def run(self, work: Callable[[], T], *, inline: bool = False) -> T:
         """On a thread, in this key's turn. `inline` work begins here, and again on a thread if it proves slow."""
         if inline:
-            with suppress(TooSlowError):
+            try:
                 return _within(Deadline(_INLINE_SECONDS), work)
+            except TooSlowError:
+                pass
         deadline = Deadline()
         try:
             return await self.shared.executor.run(self.record, partial(_within, deadline, work))

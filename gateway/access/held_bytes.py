@@ -17,10 +17,11 @@ class HeldBytes:
         self.limit = limit
         self.total = self._borrowers = 0
         self._by_key: Counter[str | None] = Counter()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
 
     def take(self, key: str | None, size: int) -> bool:
-        with self._changed:
+        with self._lock:
             if 2 * size + self._by_key[key] > self.limit - self.total:
                 return False
             self._by_key[key] += size
@@ -28,7 +29,7 @@ class HeldBytes:
             return True
 
     def give_back(self, key: str | None, size: int) -> None:
-        with self._changed:
+        with self._lock:
             self._by_key[key] -= size
             self.total -= size
             self._changed.notify_all()

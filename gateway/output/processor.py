@@ -270,7 +270,9 @@ class OutputProcessor:
         return False
 
     def _reasoning_tokens(self) -> int:
-        ends, spans = self._ends, self._parser.reasoning_spans if self._parser else []
+        if self._parser is None:
+            return 0
+        ends, spans = self._ends, self._parser.reasoning_spans
         lasts = (bisect_left(ends, span[1]) if len(span) == 2 else len(ends) - 1 for span in spans)
         counted = sum(last - bisect_left(ends, span[0]) for span, last in zip(spans, lasts, strict=True))
         return max(0, counted - self._replayed_reasoning)
@@ -350,7 +352,7 @@ class OutputProcessor:
         if (rest or self._has_replacement) and not self._vocabulary.is_text([*self._begun_ids, *self.ids], not cut_by):
             self.notices.add("bytes_replaced")
         if parser is None:
-            self._add([Text(rest)])
+            self._add([Text(rest)] if rest else ())
         else:
             parts = [] if parser.done else parser.finish(rest, was_cut=cut_by is not None)
             if not (cut_by and self.may_be_continued and parser.section == "reasoning" and _may_pad_a_marker(parts)):

@@ -41,6 +41,6 @@ class MarkerWatch:
                 spelt = written.count(token) - ids.count(id_)  # in ordinary tokens, which are text
                 if delivered.count(token) > spelt:
                     return True
-        if any(tag in answer for tag in found.tags if tag not in controls):
+        if not controls.keys() >= set(filter(answer.__contains__, found.tags)):
             return True
         return bool(self._tools) and any(name in self._tools for name in _JSON_CALL.findall(answer))

@@ -1,7 +1,8 @@
 """Settles what a request left open: from its key, its alias's defaults, the model's, and generation_config.json."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,11 +17,10 @@ from gateway.telemetry.record import RequestRecord
 from gateway.types.conversation import Conversation
 from gateway.types.errors import invalid
 from gateway.types.generation import Sampling
-from gateway.types.job import Job, ResolvedJob, Texts
+from gateway.types.job import Job, JobOptions, ResolvedJob, Texts
 from gateway.types.settings import SamplingSettings
 
 _SETTINGS = SamplingSettings.__struct_fields__
-_Limit = tuple[int | None, str | None]  # tokens, and the setting that gives them
 _COLDEST = 1e-5  # below it, sampling is greedy
 _MIN_TEMPERATURE = 0.01  # as in vLLM. TGI divides the logits in float16, which overflows not far below
 
@@ -42,7 +42,7 @@ def resolve(job: Job, model: ChatModel, target: Target, caller: Caller) -> Resol
         if job.input.template_kwargs:
             fields["client_variables"] = frozenset(job.input.template_kwargs)
         fields |= _chat_defaults(job, job.input, layers) if layers else {}
-    limit, setting = _configured_limit(job, model, target, layers)
+    limit, setting = min(_limits(job, model, target, layers, caller.key), key=itemgetter(0), default=(None, None))
     resolved = ResolvedJob(
         **fields,
         adapter=None if target.name == config.name else target.name,
@@ -53,35 +53,39 @@ def resolve(job: Job, model: ChatModel, target: Target, caller: Caller) -> Resol
         tools=tools,
         needs_grammar=sampling.is_constrained or job.tool_choice.mode == "required",
     )
-    return _within_allowance(with_allowed_tools(resolved, model), model, caller.key)
+    return _within_memory(with_allowed_tools(resolved, model), model)
 
 
-def _configured_limit(job: Job, model: ChatModel, target: Target, layers: Sequence[Defaults]) -> _Limit:
-    own, default = f"models.{model.config.name}", None if job.max_tokens else _first("max_tokens", layers)
-    if target.alias and target.defaults and target.defaults.max_tokens:
-        setting = f"aliases.{target.alias.name}.defaults.max_tokens"
-    else:  # which also wins over generation_config.json
-        setting = f"{own}.defaults.max_tokens"
-    return _smallest([(default, setting), (model.config.max_output_tokens, f"{own}.max_output_tokens")])
+def _limits(
+    job: Job, model: ChatModel, target: Target, layers: Sequence[Defaults], key: KeyConfig | None
+) -> Iterator[tuple[int, str]]:
+    """Tokens for each choice, and the setting that gives them."""
+    config = model.config
+    if not job.max_tokens and (default := _first("max_tokens", layers)):
+        if target.alias and target.defaults and target.defaults.max_tokens:
+            yield default, f"aliases.{target.alias.name}.defaults.max_tokens"
+        else:  # which also wins over generation_config.json
+            yield default, f"models.{config.name}.defaults.max_tokens"
+    if config.max_output_tokens:
+        yield config.max_output_tokens, f"models.{config.name}.max_output_tokens"
+    if key and key.tokens_per_minute:  # for all choices together
+        yield max(1, key.tokens_per_minute // _choices(job)), f"keys.{key.name}.tokens_per_minute"
 
 
-def _smallest(limits: list[_Limit]) -> _Limit:
-    return min((limit for limit in limits if limit[0]), key=lambda limit: limit[0] or 0, default=(None, None))
+def _choices(job: JobOptions) -> int:
+    return job.choices_per_prompt * (len(job.input.prompts) if isinstance(job.input, Texts) else 1)
 
 
-def _within_allowance(job: ResolvedJob, model: ChatModel, key: KeyConfig | None) -> ResolvedJob:
-    """All choices together write at most a minute's tokens of their key, and as many as a request may hold."""
-    choices = job.choices_per_prompt * (len(job.input.prompts) if isinstance(job.input, Texts) else 1)
-    limits = [(job.configured_limit, job.limit_setting)]
-    if key and key.tokens_per_minute:
-        limits.append((max(1, key.tokens_per_minute // choices), f"keys.{key.name}.tokens_per_minute"))
-    if job.held_per_token:
-        limits.append((most := MAX_REQUEST_BYTES // (choices * job.held_per_token), None))
-        if choices > 1 and job.max_tokens and most < min(job.max_tokens, model.context_length or job.max_tokens):
-            problem = f"{choices} such choices would take more than {MAX_REQUEST_BYTES >> 20} MiB until they are sent"
-            raise invalid("n", f"{problem}. Stream them, or ask for fewer, for at most {most} tokens or fewer logprobs")
-    limit, setting = _smallest(limits)
-    return replace(job, configured_limit=limit, limit_setting=setting)
+def _within_memory(job: ResolvedJob, model: ChatModel) -> ResolvedJob:
+    """All choices together write at most as many tokens as a request may hold."""
+    if not (size := job.held_per_token):
+        return job
+    most = MAX_REQUEST_BYTES // ((choices := _choices(job)) * size)
+    if choices > 1 and job.max_tokens and most < min(job.max_tokens, model.context_length or job.max_tokens):
+        problem = f"{choices} such choices would take more than {MAX_REQUEST_BYTES >> 20} MiB until they are sent"
+        raise invalid("n", f"{problem}. Stream them, or ask for fewer, for at most {most} tokens or fewer logprobs")
+    is_least = 0 < most < (job.configured_limit or most + 1)
+    return replace(job, configured_limit=most, limit_setting=None) if is_least else job
 
 
 def _cache_salt(key: KeyConfig | None, own: str | None) -> str | None:

@@ -94,6 +94,8 @@ def compile_template(source: str) -> tuple[Template, frozenset[str]]:
             assert isinstance(repeated, nodes.For | nodes.Macro)
             check = nodes.ExprStmt(nodes.Filter(nodes.Name("_deadline", "load"), "_check", [], [], None, None))
             repeated.body.insert(0, check.set_lineno(repeated.lineno).set_environment(environment))
-        return environment.from_string(tree), variables
+        template = environment.from_string(tree)
+        template.globals = dict(template.globals)  # each rendering copies them, which is slow for a ChainMap
+        return template, variables
     except TemplateSyntaxError as error:
         raise SetupError(f"chat template, line {error.lineno}: {error.message}") from None

@@ -17,7 +17,7 @@ class LossFinder:
         self.lost_ascii = [text for text in (*map(chr, range(128)), "  ") if not self._survive([text])]
 
     def loses(self, text: str) -> bool:
-        if any(lost in text for lost in self.lost_ascii):
+        if any(map(text.__contains__, self.lost_ascii)):
             return True
         if text.isascii():
             return False

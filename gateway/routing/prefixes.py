@@ -2,10 +2,10 @@
 
 import hashlib
 from array import array
+from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import accumulate
 
-from cachetools import LRUCache
 from msgspec import Struct
 
 from gateway.types.conversation import Conversation, Message
@@ -91,7 +91,7 @@ class Node(Struct, gc=False):
 
 class PrefixTree:
     def __init__(self) -> None:
-        self._nodes: LRUCache[bytes, Node] = LRUCache(_REMEMBERED)
+        self._nodes: OrderedDict[bytes, Node] = OrderedDict()  # from the least recently used on
         self._requests = 0
 
     def path(self, affinity: Affinity) -> list[Node]:
@@ -100,6 +100,7 @@ class PrefixTree:
         for prefix in affinity.prefixes:
             if (node := self._nodes.get(prefix)) is None:
                 break
+            self._nodes.move_to_end(prefix)
             path.append(node)
         return path
 
@@ -113,7 +114,11 @@ class PrefixTree:
         # A prompt that ends before the next prefix does is a conversation's next turn only if it is the largest yet.
         if path and (new or affinity.size <= path[-1].largest):
             path[-1].branches += 1
-        self._nodes.update(new)
+        for prefix, node in new.items():
+            self._nodes[prefix] = node
+            self._nodes.move_to_end(prefix)  # it may have outlived a shorter one
+        while len(self._nodes) > _REMEMBERED:
+            self._nodes.popitem(last=False)
         for node in (*path, *new.values()):
             node.replica, node.largest = replica, max(node.largest, affinity.size)
             node.weight, node.weighed_at = self._weight(node) + 1, self._requests

@@ -52,9 +52,12 @@ class Slot:
         if self._replica is None:
             failure, self._failure = self._failure, None
             acquiring = self._take_over(request, failure, resumes) if failure else self.scheduler.acquire(request)
-            with self._record.queueing():
+            record, began = self._record, time.monotonic()
+            try:
                 self._replica = await acquiring
-            self._record.backend = self._replica.name
+            finally:
+                record.queue_seconds = max(record.queue_seconds or 0, time.monotonic() - began)
+            record.backend = self._replica.name
         return self._replica
 
     def fail(self, failure: BackendError, *, has_answered: bool = False) -> None:

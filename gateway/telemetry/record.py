@@ -1,9 +1,7 @@
 """What is known of one request. It ends as a log line, and never holds a prompt or a key."""
 
-import secrets
+import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from msgspec import Struct, field
 from msgspec.structs import asdict
@@ -25,7 +23,7 @@ _BILLED_STATUSES = (200, 408, 499)
 class RequestRecord(Struct):
     route: str
     id: str = ""  # the caller's `x-request-id`, or else `reply_id`
-    reply_id: str = field(default_factory=lambda: secrets.token_hex(12))  # unique, and not the caller's to choose
+    reply_id: str = field(default_factory=lambda: os.urandom(12).hex())  # unique, and not the caller's to choose
     arrived: float = field(default_factory=time.monotonic)
     traceparent: str | None = None
     key: str | None = None
@@ -57,14 +55,6 @@ class RequestRecord(Struct):
 
     def notify(self, *notices: Notice) -> None:
         self.notices.update(notices)
-
-    @contextmanager
-    def queueing(self) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self.queue_seconds = max(self.queue_seconds or 0, time.monotonic() - began)
 
     @property
     def turns_summary(self) -> str | None:
