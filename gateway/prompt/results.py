@@ -1,6 +1,6 @@
 """Puts tool results in the order of their calls. Most templates show no ids, so a result answers by its place."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from itertools import count
 
 from gateway.types.conversation import Message, is_instruction
@@ -9,11 +9,12 @@ _NO_RESULT = "[This call has no result.]"
 
 
 def in_call_order(messages: list[Message]) -> tuple[list[Message], bool]:
-    """Also gives whether a note had to hold the place of a missing result, or an instruction had to make way."""
+    """Also gives whether a note had to hold the place of a missing result, or a message had to make way."""
     if not any(message["role"] == "tool" for message in messages):
         return messages, False
     ordered: list[Message] = []
-    is_changed, start = False, 0
+    messages, is_changed = _with_results_in_their_turns(messages)
+    start = 0
     for at in range(1, len(messages) + 1):
         if at == len(messages) or (messages[at]["role"] == "assistant" and messages[at - 1]["role"] != "assistant"):
             turn = _sorted(messages[start:at])
@@ -21,6 +22,23 @@ def in_call_order(messages: list[Message]) -> tuple[list[Message], bool]:
             is_changed, start = is_changed or mended != turn, at
             ordered += mended
     return ordered, is_changed
+
+
+def _with_results_in_their_turns(messages: list[Message]) -> tuple[list[Message], bool]:
+    """A result that comes after a later message of the assistant's goes back to the one that called for it."""
+    uses, turns, is_changed = Counter(_call_ids(messages)), [list[Message]()], False
+    waiting: dict[str, list[Message]] = {}
+    for message in messages:
+        if message["role"] == "assistant":
+            turns.append([])
+            waiting |= {id_: turns[-1] for id_ in _call_ids([message]) if uses[id_] == 1}
+        own = waiting.pop(message.get("tool_call_id", ""), turns[-1])
+        if own is turns[-1]:
+            own.append(message)
+        else:
+            own.insert(1, message)  # the results of a turn are sorted later
+            is_changed = True
+    return [message for turn in turns for message in turn], is_changed
 
 
 def _call_ids(turn: list[Message]) -> list[str]:
@@ -50,9 +68,17 @@ def _with_results_together(turn: list[Message]) -> list[Message]:
 def _with_gaps_filled(turn: list[Message]) -> list[Message]:
     ids, numbered = _call_ids(turn), _numbered_results(turn)
     numbers, filled, expected = iter(number for number, _ in numbered), list[Message](), 0
+    # If no result has a call's id, the client has garbled them all, and their places are all there is to go by.
+    has_ids = any(number < len(ids) or _is_unasked(message) for number, message in numbered)
     for message in turn:
-        if message["role"] == "tool" and (number := next(numbers)) < len(ids):
+        if message["role"] == "tool" and has_ids:
+            number = next(numbers)
             filled += [{"role": "tool", "content": _NO_RESULT, "tool_call_id": id_} for id_ in ids[expected:number]]
             expected = number + 1
         filled.append(message)
     return filled
+
+
+def _is_unasked(result: Message) -> bool:
+    """It names its tool in place of a call."""
+    return "name" in result and not result.get("tool_call_id")

@@ -137,7 +137,7 @@ def test_a_deferred_tool_is_shown_where_it_is_found_and_can_then_be_called(gatew
     result = {"type": "tool_result", "tool_use_id": content[0]["id"], "content": [REFERENCE, REFERENCE]}
     history = [*user("Weigh it"), {"role": "assistant", "content": content}, *user([result])]
     response = send(gateway, MESSAGES, history, tools=tools)
-    assert engine.last_prompt.startswith(first) and engine.last_prompt.count("Weighs a plum.") == 1
+    assert engine.last_prompt.startswith(first) and engine.last_prompt.count("Weighs a plum.") == 2
     assert (response.json()["content"][0]["name"], notices_of(response)) == ("weigh", "")
 
     engine.say('{"name": "weigh"}')

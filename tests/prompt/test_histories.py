@@ -15,6 +15,7 @@ from gateway.types.conversation import Conversation, is_instruction, tool_call
 from tests.formats.families import CALLS, folder_for, source
 from tests.support import needs
 from tests.support.folders import PUBLIC, TEMPLATES, add_tokens, edited, load_prompter, model_folder, update
+from tests.support.process import user
 from tests.support.replies import tool
 
 NOTE = tool("note", text={"type": "string"})
@@ -140,6 +141,9 @@ def test_the_rule_holds_on_public_templates(tmp_path, group):
             assert_rule_holds(prompter, range(12), name)
 
 
+NO_RESULT, MERGED = "[This call has no result.]", ("messages_merged",)
+
+
 def called(*ids, **fields):
     return {"role": "assistant", "content": "", "tool_calls": [tool_call(id_, "note", {}) for id_ in ids], **fields}
 
@@ -157,10 +161,14 @@ def shown(prompter, *messages):
     ("messages", "expected", "notices"),
     [
         ([called("a", "b"), result("b", "B"), result("a", "A")], ["A", "B"], ()),
-        ([called("a"), called("b"), result("b", "B"), result("a", "A")], ["A", "B"], ()),
+        ([called("a"), called("b"), result("b", "B"), result("a", "A")], ["A", "B"], MERGED),
+        ([called("a"), *user("And?"), called("b"), result("a", "A"), result("b", "B")], ["A", "B"], MERGED),
+        ([called("a", "b"), result("a", "A"), result("a", "Again")], ["A", NO_RESULT, "Again"], MERGED),
+        ([called("a"), result("a", "A"), called("a"), result("a", "B")], ["A", "B"], ()),
+        ([called("a", "b"), result("x", "A"), result("y", "B")], ["A", "B"], ()),
         ([called("a", "b", "a"), result("a", "A"), result("a", "C"), result("b", "B")], ["A", "B", "C"], ()),
         ([called("a", "b"), result("x", "X"), result("a", "A"), result("b", "B")], ["A", "B", "X"], ()),
-        ([called("a", "b"), result("b", "B")], ["[This call has no result.]", "B"], ("messages_merged",)),
+        ([called("a", "b"), result("b", "B")], [NO_RESULT, "B"], MERGED),
         ([called("a", "b"), result("a", "A")], ["A"], ()),
     ],
 )

@@ -13,6 +13,8 @@ from gateway.types.errors import invalid
 from gateway.types.job import ToolChoice
 from gateway.types.notice import Notice
 
+_MAX_REPEATED_CHARACTERS = 2**18  # so that short references cannot make a huge prompt
+
 
 class DeclaredTool(Struct):
     name: ToolName | None = None
@@ -40,6 +42,7 @@ class Toolbox:
     def __init__(self, declared: list[DeclaredTool], notices: set[Notice]) -> None:
         self._tools: dict[str, Tool] = {}
         self._loaded: dict[str, Tool] = {}
+        self._repeated = 0
         for index, tool in enumerate(declared):
             if tool.is_built_in:
                 notices.add("tool_dropped")
@@ -63,12 +66,15 @@ class Toolbox:
         self._tools[tool.name] = {"type": "function", "function": {"name": tool.name} | without_nulls(fields)}
 
     def load(self, name: str) -> str | None:
-        """What the model reads for a reference. A definition comes once, so references cannot make a huge prompt."""
+        """What the model reads for a reference. Each has the definition, since an earlier one may be trimmed."""
         if name not in self._tools:
             return None
-        if is_new := name in self._deferred and name not in self._loaded:
+        is_new = name in self._deferred and (name not in self._loaded or self._repeated < _MAX_REPEATED_CHARACTERS)
+        text = found_tool(self._tools[name], is_new=is_new)
+        if is_new:
+            self._repeated += len(text) * (name in self._loaded)
             self._loaded[name] = self._tools[name]
-        return found_tool(self._tools[name], is_new=is_new)
+        return text
 
     def choose(self, choice: DeclaredChoice) -> tuple[list[Tool] | None, tuple[Tool, ...], ToolChoice]:
         """The tools for the template, those that the history has loaded, and what the model must do with them."""

@@ -120,7 +120,7 @@ def _add_item(messages: list[Message], item: Json, place: str, toolset: Toolset,
             message = convert(item, _MessageItem, place)
             content = read_content(message.content, f"{place}.content", message.role, notices)
             if message.role == "assistant" and messages and "tool_calls" in messages[-1]:  # text between calls
-                messages[-1]["content"] += content["content"]
+                messages[-1]["content"] = "\n".join(filter(None, (messages[-1]["content"], content["content"])))
             elif message.role == "assistant":
                 assistant_turn("content").update(content)
             else:

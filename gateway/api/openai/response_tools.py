@@ -110,7 +110,7 @@ class Toolset:
         found, shown, texts = Toolset(tools, place), self._shown, []
         for tool in found._read() or ():
             name = tool["function"]["name"]
-            texts.append(found_tool(tool, is_new=name not in shown and self.loaded.get(name) != tool))
+            texts.append(found_tool(tool, is_new=name not in shown))
             if name not in shown:
                 self.loaded[name], self._names[name] = tool, found.name_of(name)
             elif shown[name] != tool:  # the definition in `tools` holds
