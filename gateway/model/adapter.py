@@ -57,8 +57,8 @@ def _read(adapter: AdapterConfig, model: ModelConfig, files: ModelFiles) -> Adap
 
 def _require_same_prompts(folder: Path, model: ModelConfig, files: ModelFiles) -> None:
     """Trainers save the tokenizer beside an adapter. One that the configuration names is the operator's choice."""
-    own, used = templates_in(folder).get("default"), files.templates.get("default", "")
-    if own and not model.chat_template and own.split() != used.split():
+    own = templates_in(folder).get("default")
+    if own and not model.chat_template and own.split() != files.templates.get("default", "").split():
         problem = "it was saved with another chat template than the model's"
         raise SetupError(
             f"{problem}. Name the one to use in `chat_template`, under a separate model if both are needed"

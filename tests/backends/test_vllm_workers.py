@@ -44,7 +44,8 @@ async def test_a_bad_adapter_harms_only_itself(monkeypatch, tmp_path, workers, s
     (tmp_path / "adapter_model.safetensors").touch()
     adapters = tuple(AdapterConfig(name=name, path=str(tmp_path)) for name in ("good1", "bad1", "good2", "bad2"))
     model = ModelConfig(name="chat", model=str(tmp_path), backends=(CONFIG,), adapters=adapters)
-    backend, engines = VllmBackend(BackendContext(CONFIG, model, Fields(pooler=None), None)), []
+    files = Fields(pooler=None, tokenizer_config={})
+    backend, engines = VllmBackend(BackendContext(CONFIG, model, files, None)), []
     monkeypatch.setitem(sys.modules, "vllm.lora.request", Fields(LoRARequest=lambda name, *_: name))
     monkeypatch.setattr(backend, "_load", lambda: engines.append(Engine(workers)) or engines[-1])
     info = await backend.start()
