@@ -167,6 +167,11 @@ class OutputProcessor:
         return self._taken_ids + self._ids
 
     @property
+    def _written_ids(self) -> list[int]:
+        """Without the end token."""
+        return self.ids[:-1] if self._has_end_token else self.ids
+
+    @property
     def sampled(self) -> ReplyTokens:
         ids = self.ids
         return ReplyTokens(ids, self._id_logprobs[: len(ids)], (), self._has_end_token)
@@ -175,7 +180,7 @@ class OutputProcessor:
     def text(self) -> str:
         """Of a finished generation that is not parsed."""
         assert self.finish is not None
-        text = self._vocabulary.decode(self.ids[:-1] if self._has_end_token else self.ids)
+        text = self._vocabulary.decode(self._written_ids)
         return text.partition(self.finish.stop_string)[0] if self.finish.stop_string else text
 
     @property
@@ -327,8 +332,7 @@ class OutputProcessor:
             self._parts.append(part)
 
     def _look_for_markers(self, *, is_left_open: bool = False) -> None:
-        ids = self.ids[:-1] if self._has_end_token else self.ids
-        if is_left_open or self._watch.has_found(ids, is_plain=self._is_plain):
+        if is_left_open or self._watch.has_found(self._written_ids, is_plain=self._is_plain):
             self.notices.add("unexplained_marker")
 
     def _end_at(self, id_: int, logprobs: Logprobs | None) -> None:
@@ -400,7 +404,7 @@ class OutputProcessor:
         begun = given.messages[-1]["content"] if not isinstance(given, Texts) and given.continue_final_message else ""
         if not self._is_plain:
             return begun + "".join(self._answer)
-        return begun + self._vocabulary.decode(self.ids[:-1] if self._has_end_token else self.ids)
+        return begun + self._vocabulary.decode(self._written_ids)
 
 
 def _skippable(prompter: Prompter, parsing: ParseOptions) -> frozenset[int]:

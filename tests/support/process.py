@@ -167,6 +167,10 @@ class Gateway:
     def wait_for_states(self, *states, seconds=30):
         wait_until(lambda: [replica["state"] for replica in self.replicas()] == list(states), seconds, states)
 
+    def wait_until_trusted(self):
+        """The checks that an earlier fault set off have ended well."""
+        wait_until(lambda: all(replica["state"] == "ready" and not replica["suspect"] for replica in self.replicas()))
+
     def stop(self):
         if self.process.poll() is None:
             children = psutil.Process(self.process.pid).children(recursive=True)

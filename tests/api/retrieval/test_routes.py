@@ -12,7 +12,7 @@ from langchain_openai import OpenAIEmbeddings
 
 from tests.support.folders import edited, update
 from tests.support.needs import ROOT, SMOLLM2
-from tests.support.process import Gateway, wait_until
+from tests.support.process import Gateway
 from tests.support.replies import error_of
 from tests.support.retrieval import CROSS_ENCODER, E5_PREFIXES, LONG, MINILM, QUERY, TEXTS, copy_model, story
 from tests.support.scripted import ScriptedEngine
@@ -56,7 +56,7 @@ def gateway(_served):
     gateway, *engines = _served
     for engine in engines:
         engine.faults = Faults()
-    wait_until(lambda: all(replica["state"] == "ready" and not replica["suspect"] for replica in gateway.replicas()))
+    gateway.wait_until_trusted()
     for engine in engines:
         engine.requests.clear()
     return gateway
