@@ -38,6 +38,10 @@ class MalformedError(BackendError):
     """The reply is not in the form that was expected."""
 
 
+class StreamEndedError(BackendError):
+    """The server closed the stream in good order."""
+
+
 class NoRouteError(BackendError):
     """The server has no such path."""
 
@@ -160,14 +164,14 @@ class Call:
     def headers(self) -> Mapping[str, str]:
         return self._response.headers
 
-    async def read(self) -> bytes:
-        return await _read_all(self._response.content.iter_any())
+    async def read(self, limit: int = _MAX_REPLY_BYTES) -> bytes:
+        return await _read_all(self._response.content.iter_any(), limit)
 
     async def events(self) -> list[bytes]:
         """The data of all server-sent events that have arrived, which may be none."""
         received = await self._response.content.readany()
         if not received:
-            raise BackendError("the stream ended before its last event")
+            raise StreamEndedError("the stream ended before its last event")
         line, _, rest = received.partition(b"\n")
         if rest == b"\n" and line[:5] == b"data:" and not self._partial:  # nearly every read holds one whole event
             return [line[5:]]

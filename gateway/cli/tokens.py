@@ -50,6 +50,8 @@ def show_tokens(config: Config, name: str | None, fields: Json) -> None:
         job = TokenizeRequest.read(fields, record.notify, ignores_unknown=True).to_job(0)
         target = names.resolve(name, None, placed_by(job.input, by_opening=not config.turns.keep))[0]
         model = next(model for model in config.models if model.name == target.model)
+        if model.upstream:
+            raise SetupError(f"{visible(model.name)} is hosted by someone else, so its tokens cannot be shown")
         tokenizer, kind = load_tokenizer(model, serving=False), f" for {visible(target.name)}" if target.alias else ""
         if (text := _lone_text(fields)) is not None and not (isinstance(tokenizer, Prompter) and tokenizer.template):
             job = TokenizeRequest(prompt=text).to_job(0)

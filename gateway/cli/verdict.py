@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gateway.types.provenance import Provenance
 from gateway.verify.report import Finding, failures
 
 Outcome = Literal["passed", "failed", "could not run"]
@@ -17,6 +18,7 @@ class ReplicaVerdict(Struct, frozen=True):
     state: Literal["starting", "ready", "down", "quarantined", "not checked"]
     problem: str | None
     findings: list[Finding] = []
+    provenance: Provenance | None = None
 
 
 class ModelVerdict(Struct, frozen=True):

@@ -28,8 +28,13 @@ _EXIT_CODES = {"passed": 0, "failed": 1, "could not run": 2}
 def run_verify(models: Sequence[ModelConfig], *, as_json: bool, write_pins: bool) -> int:
     if write_pins and not any(model.pins for model in models):
         raise SetupError("--write-pins needs a file to write: set the model's `pins`, or give --pins FILE")
+    own = [model for model in models if not model.upstream]
+    if hosted := ", ".join(visible(model.name) for model in models if model.upstream):
+        print(f"Not checked, since a hosted model does not show its tokens: {hosted}.", file=sys.stderr)
+    if not own:
+        return _EXIT_CODES["could not run"]
     with _stdout_to_stderr():
-        verdict = Verdict.of([_verify_or_explain(model, write_pins) for model in models])
+        verdict = Verdict.of([_verify_or_explain(model, write_pins) for model in own])
     if as_json:
         print(json.dumps(msgspec.json.decode(msgspec.json.encode(verdict)), indent=2))  # ASCII is safe on a terminal
     else:
@@ -58,6 +63,8 @@ def _verify(model: ModelConfig, write_pins: bool) -> ModelVerdict:
         from gateway.cli.replicas import verify_replicas  # slow to import, and a check of files does not need it
 
         replicas = verify_replicas(model, tokenizer)
+    backends = dict(model.named_backends())
+    replicas = [replace(each, provenance=tokenizer.provenance(model, backends[each.name])) for each in replicas]
     verdict = ModelVerdict(model.name, model.model, None, findings, replicas)
     if pins_to_write is None:
         return verdict

@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from gateway.config.reply_format import ReplyFormat, ToolFormat
+from gateway.types.notice import FatalNotices
 from gateway.types.pooling import Task
 from gateway.types.settings import Priority, ReasoningEffort, ReasoningLimit, SamplingSettings, TokenLimit
 
@@ -198,6 +200,7 @@ class Defaults(SamplingSettings, frozen=True, kw_only=True, forbid_unknown_field
     reasoning_effort: ReasoningEffort | None = None
     max_reasoning_tokens: ReasoningLimit | None = None
     input_type: Text | None = None
+    fail_on_notice: FatalNotices | None = None
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
 
 
@@ -206,10 +209,25 @@ class AdapterConfig(Section, frozen=True, kw_only=True):
     path: Text | None = None
 
 
+class UpstreamConfig(Section, frozen=True, kw_only=True):
+    url: Text
+    model: Text
+    api_key: HeaderText | None = None
+    max_tokens_field: Literal["max_completion_tokens", "max_tokens"] = "max_completion_tokens"
+
+    def __post_init__(self) -> None:
+        _require_http_url("url", self.url)
+
+
+_HOSTED_KEYS = ("name", "upstream", "task", "context_length", "max_output_tokens", "defaults", "images", "routing")
+_HOSTED_ROUTING_KEYS = ("first_token_timeout_seconds", "token_timeout_seconds")
+
+
 class ModelConfig(Section, frozen=True, kw_only=True):
     name: Text
-    model: Text
-    backends: tuple[BackendConfig, ...]
+    model: Text = ""  # only a hosted model has none
+    backends: tuple[BackendConfig, ...] = ()
+    upstream: UpstreamConfig | None = None
     revision: Text | None = None
     tokenizer: Text | None = None
     split_pattern: Text | None = None
@@ -235,6 +253,13 @@ class ModelConfig(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _require_unique("backend name", (name for name, _ in self.named_backends()))
+        if not (self.model or self.upstream):
+            raise ValueError("`model` is required: a Hub id or a folder. A hosted model has `upstream` in its place")
+        if self.upstream:
+            _require_only(_HOSTED_KEYS, self, ModelConfig(name="-", model="-"), unset={"model": ""})
+            _require_only(_HOSTED_ROUTING_KEYS, self.routing, RoutingConfig(), unset={})
+            if self.task == "rerank":
+                raise ValueError("`task`: OpenAI's API has no rerank, so a model with `upstream` cannot do that")
 
     @property
     def served_names(self) -> tuple[str, ...]:
@@ -299,6 +324,12 @@ class Config(Section, frozen=True, kw_only=True):
             )
         if self.redis_url and not self.redis_url.startswith(("redis://", "rediss://", "unix://")):
             raise ValueError("redis_url: must begin with redis://, rediss:// or unix://")
+
+
+def _require_only(keys: tuple[str, ...], section: Section, blank: Section, unset: dict[str, str]) -> None:
+    for key, default in (asdict(blank) | unset).items():
+        if key not in keys and getattr(section, key) != default:
+            raise ValueError(f"`{key}` does not apply to a model with `upstream`")
 
 
 def _require_unique(what: str, values: Iterable[str]) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gateway.backends.embedded import in_daemon_thread
 from gateway.config.schema import AliasConfig, KeyConfig, ModelConfig
+from gateway.fleet.hosted import HostedModel
 from gateway.fleet.memory import settle_memory
 from gateway.fleet.names import Names, Target, placed_by
 from gateway.fleet.served import Groups, ServedModel, served_model
@@ -32,6 +33,7 @@ _VERDICT_SECONDS = 20  # a reload waits this long for new replicas to be verifie
 class Fleet:
     def __init__(self, metrics: Metrics, workers: int, once: Once | None = None) -> None:
         self.models: dict[str, ServedModel] = {}
+        self.hosted: dict[str, HostedModel] = {}
         self.names = Names()
         self.metrics = metrics
         self._workers = workers
@@ -40,7 +42,8 @@ class Fleet:
 
     @property
     def is_ready(self) -> bool:
-        return any(model.scheduler.ready for model in self.models.values())
+        """A hosted model counts only where there is no other, or a gateway that starts would send it everything."""
+        return any(model.scheduler.ready for model in self.models.values()) if self.models else bool(self.hosted)
 
     def find(self, name: str, key: KeyConfig | None) -> ServedModel:
         """For routes that only describe a model. For a weighted split, gives the model with the most weight."""
@@ -62,9 +65,14 @@ class Fleet:
             raise invalid(parameter, problem)
 
     def _vocabulary_of(self, target: Target) -> bytes:
+        if target.model in self.hosted:  # unknown, so like no other
+            return target.model.encode()
         return self.model_of(target).tokenizer.vocabulary.fingerprint
 
     def model_of(self, target: Target) -> ServedModel:
+        if target.model in self.hosted:
+            problem = f"`{target.name}` is hosted by someone else, so the gateway does not have its tokenizer"
+            raise invalid("model", problem, "hosted_model")
         if target.model not in self.models:
             raise no_replica(f"The model `{target.name}` was removed while this request waited.", 1)
         return self.models[target.model]
@@ -74,7 +82,8 @@ class Fleet:
         for config, model, findings in loaded:
             model.switch_to(config, findings, {} if failures(findings) else model.start_groups(config))
             self.models[config.name] = model
-        self._use_names(Names(configs, aliases, _tasks(loaded)))
+        self._use_hosted(configs)
+        self._use_names(Names(configs, aliases, _tasks(loaded, configs)))
 
     async def first_verdicts(self) -> None:
         await asyncio.gather(*(group.first_verdicts() for m in self.models.values() for group in m.groups.values()))
@@ -107,14 +116,14 @@ class Fleet:
                 )
 
         planned: list[Groups] = []
-        names = Names(configs, aliases, _tasks(loaded))
+        names = Names(configs, aliases, _tasks(loaded, configs))
         try:
             planned.extend({} if failures(found) else model.start_groups(config) for config, model, found in loaded)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_VERDICT_SECONDS):
                     remote = (group for groups in planned for group in groups.values() if not group.config.in_process)
                     await asyncio.gather(*(group.first_verdicts() for group in remote))
-            if problem := agree(self._outage(names, configs, planned)):
+            if problem := agree(self._outage(names, loaded, planned)):
                 raise OutageError(problem)
         except BaseException:
             for (_, model, _), groups in zip(loaded, planned, strict=False):
@@ -125,6 +134,7 @@ class Fleet:
         for model_name, backend in _series(m.config for m in self.models.values()) - _series(configs):
             self.metrics.of(model_name, backend).is_shown = False
         before, self.models = self.models, {config.name: model for config, model, _ in loaded}
+        self._use_hosted(configs)
         self._use_names(names)
         for (config, model, findings), groups in zip(loaded, planned, strict=True):
             for unused in model.switch_to(config, findings, groups):
@@ -135,26 +145,32 @@ class Fleet:
                 self._in_background(model.retire()).add_done_callback(_settle_memory_soon)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._retiring, *(model.retire() for model in self.models.values()))
+        await asyncio.gather(*self._retiring, *(model.retire() for model in (self.models | self.hosted).values()))
+
+    def _use_hosted(self, configs: Sequence[ModelConfig]) -> None:
+        for model in self.hosted.values():
+            self._in_background(model.retire())
+        self.hosted = {config.name: HostedModel(config, self.metrics) for config in configs if config.upstream}
 
     def _use_names(self, names: Names) -> None:
         self.names = names
         for alias in names.aliases.values():
             self.metrics.count_fallbacks_from_zero(alias.name, alias.fallbacks)
 
-    def _outage(self, names: Names, configs: Sequence[ModelConfig], planned: list[Groups]) -> str | None:
+    def _outage(self, names: Names, loaded: list[_Loaded], planned: list[Groups]) -> str | None:
         """Says so if requests that are served now would go to a model or adapter with no ready replica."""
         problems = {
             served: _why_not_ready(served, config, groups)
-            for config, groups in zip(configs, planned, strict=True)
+            for (config, _, _), groups in zip(loaded, planned, strict=True)
             for served in config.served_names
         }
         for name in names.allowed(None):
             was_ready = {
-                target.name: self.models[target.model].can_serve(target.name) for target in self.names.targets(name)
+                target.name: target.model in self.hosted or self.models[target.model].can_serve(target.name)
+                for target in self.names.targets(name)
             }
             for target in names.targets(name):
-                if problems[target.name] and was_ready.get(target.name, any(was_ready.values())):
+                if problems.get(target.name) and was_ready.get(target.name, any(was_ready.values())):
                     who = f"{name} would lead to {target.name}, which" if target.alias else name
                     return f"{who} would have no ready replica ({problems[target.name]}). SIGHUP tries again"
         return None
@@ -162,8 +178,8 @@ class Fleet:
     async def _load_all(
         self, configs: Sequence[ModelConfig], aliases: Sequence[AliasConfig], snapshot: int
     ) -> list[_Loaded]:
-        loaded = [await self._load(config, aliases, snapshot) for config in configs]
-        require_alike_targets(aliases, _tasks(loaded), configs)
+        loaded = [await self._load(config, aliases, snapshot) for config in configs if not config.upstream]
+        require_alike_targets(aliases, _tasks(loaded, configs), configs)
         return loaded
 
     async def _load(self, config: ModelConfig, aliases: Sequence[AliasConfig], snapshot: int) -> _Loaded:
@@ -190,8 +206,9 @@ class Fleet:
         return task
 
 
-def _tasks(loaded: list[_Loaded]) -> dict[str, Task]:
-    return {config.name: model.tokenizer.files.task for config, model, _ in loaded}
+def _tasks(loaded: list[_Loaded], configs: Sequence[ModelConfig]) -> dict[str, Task]:
+    declared: dict[str, Task] = {config.name: config.task or "generate" for config in configs}
+    return declared | {config.name: model.task for config, model, _ in loaded}
 
 
 def _settle_memory_soon(_retired: object = None) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import cached_property, partial
 from weakref import WeakSet
 
+from msgspec.structs import asdict
+
 from gateway.backends import backend_class
 from gateway.config.schema import Defaults, ModelConfig
 from gateway.model.generation_config import read_defaults
@@ -18,8 +20,10 @@ from gateway.replicas.group import ReplicaGroup
 from gateway.replicas.replica import Replica, share_slots
 from gateway.routing.image_tokens import ImageCounter
 from gateway.routing.scheduler import Scheduler
+from gateway.telemetry.logs import log
 from gateway.telemetry.metrics import Metrics
 from gateway.types.errors import ApiError
+from gateway.types.provenance import Provenance
 from gateway.verify.report import Finding, failures
 
 Groups = dict[str, ReplicaGroup]
@@ -29,10 +33,11 @@ _ASSUMED_CONTEXT = 2**17  # used while neither the model's files nor a replica g
 class ServedModel:
     def __init__(self, config: ModelConfig, tokenizer: Prompter | InputEncoder, metrics: Metrics, workers: int) -> None:
         self.config = config
-        self.tokenizer = tokenizer
+        self.tokenizer, self.task = tokenizer, tokenizer.files.task
         self.scheduler = Scheduler(config.routing, metrics.queued.labels(config.name), workers)
         self.findings: list[Finding] = []
         self.groups: Groups = {}
+        self.provenance: dict[str, dict[str, Provenance]] = {}  # by served name, and then by backend
         self.open_requests = 0
         self.needs_text = False  # some backend takes text, not ids
         self._failed: list[Finding] = []
@@ -107,11 +112,21 @@ class ServedModel:
         backends = dict(config.named_backends())
         for name, group in groups.items():
             group.reconfigure(config, backends[name])
+        self._note_provenance(config)
         if self._failed:
             for name, _ in config.named_backends():
                 self._metrics.of(config.name, name).show_replicas(["quarantined"], 0, verified=False)
         self._changed(*groups)
         return unused
+
+    def _note_provenance(self, config: ModelConfig) -> None:
+        before, self.provenance = self.provenance, {}
+        for served, adapter in {config.name: None, **{a.name: a.path or a.name for a in config.adapters}}.items():
+            self.provenance[served] = {}
+            for name, backend in config.named_backends():
+                self.provenance[served][name] = found = self.tokenizer.provenance(config, backend, adapter)
+                if found not in before.get(served, {}).values():
+                    log.info("serving", name=served, backend=name, **asdict(found))
 
     def hand_over(self, successors: Iterable["ServedModel"]) -> None:
         """To the models that a reload has made, so that they count what this one still runs on their engines."""

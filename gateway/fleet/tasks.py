@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from gateway.config.schema import AliasConfig, ModelConfig
+from gateway.fleet.hosted import HostedModel
 from gateway.fleet.served import ServedModel
 from gateway.types.errors import ApiError, SetupError
 from gateway.types.pooling import Task
 
-M = TypeVar("M", bound=ServedModel)
+M = TypeVar("M", bound=ServedModel | HostedModel)
 _USES = {
     "generate": "generates text. Use /v1/chat/completions",
     "embed": "makes embeddings. Use /v1/embeddings",
@@ -16,9 +17,9 @@ _USES = {
 }
 
 
-def for_task(model: ServedModel, kind: type[M], task: Task, name: str) -> M:
-    if not isinstance(model, kind) or model.tokenizer.files.task != task:
-        raise ApiError(400, "wrong_route", f"The model `{name}` {_USES[model.tokenizer.files.task]}.", param="model")
+def for_task(model: ServedModel | HostedModel, kind: type[M], task: Task, name: str) -> M:
+    if not isinstance(model, kind) or model.task != task:
+        raise ApiError(400, "wrong_route", f"The model `{name}` {_USES[model.task]}.", param="model")
     return model
 
 
@@ -42,4 +43,5 @@ def require_alike_targets(
 def _vector_settings(model: ModelConfig, alias: AliasConfig) -> tuple[object, ...]:
     """What decides the vector of a text that is sent through the alias."""
     input_types = (layer.input_type for layer in (alias.defaults, model.defaults) if layer)
-    return model.model, model.revision, model.prefixes, next(filter(None, input_types), None)
+    source = model.upstream.model if model.upstream else model.model
+    return source, model.revision, model.prefixes, next(filter(None, input_types), None)

@@ -22,11 +22,12 @@ _PADDING_ROWS = 4096  # more than any engine or conversion adds to round a model
 
 class Vocabulary:
     def __init__(self, spec: TokenizerSpec, files: ModelFiles) -> None:
+        source = spec.to_json()
         try:
-            self.reference = Tokenizer.from_str(spec.to_json())
+            self.reference = Tokenizer.from_str(source)
         except Exception as error:  # tokenizers raises nothing narrower
             raise SetupError(f"{files.tokenizer_folder}: the tokenizer does not load: {error}") from None
-        self.spec = spec
+        self.spec, self.digest = spec, hashlib.sha256(source.encode()).hexdigest()[:12]
         added = self.reference.get_added_tokens_decoder()
         self.added: dict[int, str] = {id_: token.content for id_, token in added.items()}
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special and len(token.content) > 1)

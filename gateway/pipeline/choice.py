@@ -181,7 +181,8 @@ class ChoiceWriter:
         self._record.usage.completion_tokens += tokens
         metrics.completion_tokens.inc(tokens)
         if stream.by_token and not self._spent:
-            metrics.first_token.observe(began - self._record.arrived)
+            self._record.first_token_seconds = seconds = began - self._record.arrived
+            metrics.first_token.observe(seconds)
             if tokens > 1:
                 metrics.per_token.observe((time.monotonic() - began) / (tokens - 1))
         self._spent = spent
@@ -190,10 +191,5 @@ class ChoiceWriter:
         assert self._stream is not None
         metrics, record = self._stream.replica.metrics, self._record
         record.usage.reasoning_tokens += finish.reasoning_tokens
-        record.finish_reasons.append(finish.reason)
-        metrics.finishes[finish.reason].inc()
-        metrics.output.observe(self._spent)
+        record.count_finish(finish, self._spent, metrics)
         metrics.budget_used.observe(min(1, self._spent / self._stream.budget.tokens))
-        if truncation := finish.truncation:
-            record.truncation = replace(truncation, unfinished_ids=(), unfinished_text="")  # a reply is never logged
-            metrics.count_truncation(truncation)

@@ -26,9 +26,9 @@ from gateway.types.turn import respelt
 
 
 async def find_model(fleet: Fleet, target: Target, caller: Caller) -> ServedModel:
-    model = model_for(fleet, target, caller.record)
+    model_for(fleet, target, caller.record)
     await caller.charge_request()
-    return model
+    return fleet.model_of(target)
 
 
 async def prompt_for(fleet: Fleet, job: Job, caller: Caller) -> tuple[ServedModel, Prompt]:

@@ -7,7 +7,7 @@ from gateway.access.caller import Caller, KeyLimitError
 from gateway.fleet.names import Target
 from gateway.telemetry.logs import log
 from gateway.telemetry.metrics import FallbackReason, Metrics
-from gateway.types.errors import ApiError
+from gateway.types.errors import ApiError, NoticeError
 
 T = TypeVar("T")
 
@@ -31,7 +31,8 @@ async def with_fallbacks(
         except ApiError as error:
             # A fallback that cannot serve this kind of request is passed over, for the earlier reason.
             reason = _reason_for(error) or reason
-            if reason is None or len(targets) == 1 or isinstance(error, KeyLimitError) or record.has_streamed:
+            is_final = record.has_streamed or isinstance(error, KeyLimitError | NoticeError)
+            if reason is None or len(targets) == 1 or is_final:
                 raise
             refusals.append((error.with_traceback(None), (record.model, record.served_name, record.backend)))
     # The client should hear that it may try again, if that is true of any of the models.

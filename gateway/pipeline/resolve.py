@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.config.schema import Defaults, KeyConfig
+from gateway.fleet.hosted import HostedModel
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel
 from gateway.pipeline.prompts import MAX_REQUEST_BYTES
@@ -25,17 +26,18 @@ _COLDEST = 1e-5  # below it, sampling is greedy
 _MIN_TEMPERATURE = 0.01  # as in vLLM. TGI divides the logits in float16, which overflows not far below
 
 
-def resolve(job: Job, model: ChatModel, target: Target, caller: Caller) -> ResolvedJob:
+def resolve(job: Job, model: ChatModel | HostedModel, target: Target, caller: Caller) -> ResolvedJob:
     config, fields = model.config, job.shared_fields()
     layers = [layer for layer in (target.defaults, config.defaults) if layer]
-    if _first("generation_config", layers):
+    if isinstance(model, ChatModel) and first_set("generation_config", layers):
         layers.append(model.publisher_defaults)
     fields["sampling"] = sampling = _sampling(job, layers, _priority(job, caller.record))
-    if job.lists_tokens and sampling.logprobs is None and _gives_logprobs(model):
-        fields["sampling"] = replace(sampling, logprobs=0)
-    if isinstance(job.input, Texts) and job.input.suffix and not sampling.ignore_eos:
-        ends = sampling.stop_token_ids | model.prompter.infill_end_ids
-        fields["sampling"] = replace(fields["sampling"], stop_token_ids=ends)
+    if isinstance(model, ChatModel):
+        if job.lists_tokens and sampling.logprobs is None and _gives_logprobs(model):
+            fields["sampling"] = replace(sampling, logprobs=0)
+        if isinstance(job.input, Texts) and job.input.suffix and not sampling.ignore_eos:
+            ends = sampling.stop_token_ids | model.prompter.infill_end_ids
+            fields["sampling"] = replace(fields["sampling"], stop_token_ids=ends)
     tools, fields["template_defaults"] = {}, None
     if isinstance(job.input, Conversation):
         tools = {tool["function"]["name"]: tool for tool in (*(job.input.tools or ()), *job.loaded_tools)}
@@ -53,15 +55,15 @@ def resolve(job: Job, model: ChatModel, target: Target, caller: Caller) -> Resol
         tools=tools,
         needs_grammar=sampling.is_constrained or job.tool_choice.mode == "required",
     )
-    return _within_memory(with_allowed_tools(resolved, model), model)
+    return _within_memory(with_allowed_tools(resolved, model), model) if isinstance(model, ChatModel) else resolved
 
 
 def _limits(
-    job: Job, model: ChatModel, target: Target, layers: Sequence[Defaults], key: KeyConfig | None
+    job: Job, model: ChatModel | HostedModel, target: Target, layers: Sequence[Defaults], key: KeyConfig | None
 ) -> Iterator[tuple[int, str]]:
     """Tokens for each choice, and the setting that gives them."""
     config = model.config
-    if not job.max_tokens and (default := _first("max_tokens", layers)):
+    if not job.max_tokens and (default := first_set("max_tokens", layers)):
         if target.alias and target.defaults and target.defaults.max_tokens:
             yield default, f"aliases.{target.alias.name}.defaults.max_tokens"
         else:  # which also wins over generation_config.json
@@ -105,9 +107,9 @@ def _gives_logprobs(model: ChatModel) -> bool:
     return not any(replica.backend.refusal(Sampling(logprobs=0)) for replica in model.scheduler.replicas)
 
 
-def _first(name: str, layers: Sequence[object]) -> Any:
+def first_set(name: str, layers: Sequence[object]) -> Any:
     for layer in layers:
-        if (value := getattr(layer, name)) is not None:
+        if (value := getattr(layer, name, None)) is not None:
             return value
     return None
 
@@ -139,5 +141,5 @@ def _chat_defaults(job: Job, conversation: Conversation, layers: Sequence[Defaul
         "input": replace(conversation, template_kwargs=above_effort or None),
         "reasoning_effort": effort,
         "template_defaults": below_effort or None,
-        "max_reasoning_tokens": _first("max_reasoning_tokens", [job, *layers]),
+        "max_reasoning_tokens": first_set("max_reasoning_tokens", [job, *layers]),
     }

@@ -9,15 +9,17 @@ from msgspec import Struct
 
 from gateway.access.caller import Caller
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.hosted import HostedModel
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel, EmbeddingModel, ServedModel
 from gateway.fleet.tasks import for_task
 from gateway.pipeline.choice import ChoiceWriter, Deliver
 from gateway.pipeline.fallbacks import with_fallbacks
+from gateway.pipeline.hosted.run import embed_hosted, generate_hosted
 from gateway.pipeline.images import with_images
 from gateway.pipeline.plan import Choice, Plan, can_plan_inline, make_plan
 from gateway.pipeline.pooling import can_encode_inline, plan_batches, pool_batch
-from gateway.pipeline.resolve import resolve
+from gateway.pipeline.resolve import first_set, resolve
 from gateway.pipeline.steering import SteeredChoiceWriter
 from gateway.pipeline.turns.comparing import compare
 from gateway.pipeline.turns.finding import History, with_history
@@ -37,7 +39,10 @@ async def run_job(fleet: Fleet, job: Job, caller: Caller, deliver: Deliver) -> l
     """Gives each choice's last update. Unless the job is streamed, that is all of it, and `deliver` gets nothing."""
     caller.record.notify(*job.notices)
     attempt = partial(generate, fleet, job, caller, deliver)
-    return await with_fallbacks(attempt, await targets_of(fleet, job, caller), caller, fleet.metrics)
+    updates = await with_fallbacks(attempt, await targets_of(fleet, job, caller), caller, fleet.metrics)
+    if caller.record.notices:
+        caller.record.raise_for_notices()  # before anything is stored
+    return updates
 
 
 async def run_pooling_job(fleet: Fleet, job: PoolingJob, caller: Caller) -> list[PoolingResult]:
@@ -48,7 +53,14 @@ async def run_pooling_job(fleet: Fleet, job: PoolingJob, caller: Caller) -> list
 
 async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, target: Target) -> list[Update]:
     record = caller.record
-    model = for_task(model_for(fleet, target, record), ChatModel, "generate", asked.model or target.name)
+    found, name = model_for(fleet, target, record), asked.model or target.name
+    if record.fails_on or record.fails_on_by_default:
+        deliver = partial(_unless_noticed, record, deliver)
+    if isinstance(found, HostedModel):
+        async with _Admission(for_task(found, HostedModel, "generate", name), caller):
+            await caller.charge_request()
+            return await generate_hosted(found, asked, target, caller, deliver)
+    model = for_task(found, ChatModel, "generate", name)
     job = resolve(asked, model, target, caller)
     record.sampling = job.sampling
     async with _Admission(model, caller):
@@ -57,6 +69,7 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
         planning = partial(_plan, job, model, history, record.key)
         plan, record.turns = await caller.run(planning, inline=can_plan_inline(job, model))
         record.notify(*plan.notices)
+        record.raise_for_notices()
         caller.hold(plan.size)
         await caller.reserve_tokens(plan.prompt_tokens)
         if asked.is_comparable:
@@ -68,34 +81,49 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
 
 async def embed(fleet: Fleet, job: PoolingJob, caller: Caller, target: Target) -> list[PoolingResult]:
     record = caller.record
-    model = for_task(model_for(fleet, target, record), EmbeddingModel, job.task, job.model)
+    found = model_for(fleet, target, record)
+    if isinstance(found, HostedModel):
+        async with _Admission(for_task(found, HostedModel, job.task, job.model), caller):
+            await caller.charge_request()
+            return await embed_hosted(found, job, caller)
+    model = for_task(found, EmbeddingModel, job.task, job.model)
     async with _Admission(model, caller):
         await caller.charge_request()
         plan = await caller.run(partial(plan_batches, job, model, target, record), inline=can_encode_inline(job, model))
         record.notify(*plan.notices)
+        record.raise_for_notices()
         caller.hold(plan.size)
         await caller.reserve_tokens(plan.prompt_tokens)
         batches = await _all_or_none(partial(pool_batch, job, model, record), plan.parts, model)
         return [result for batch in batches for result in batch]
 
 
-def model_for(fleet: Fleet, target: Target, record: RequestRecord) -> ServedModel:
+def model_for(fleet: Fleet, target: Target, record: RequestRecord) -> ServedModel | HostedModel:
     """The target's model, under which the request is then reported."""
-    model = fleet.model_of(target)
+    model = fleet.hosted.get(target.model) or fleet.model_of(target)
     record.alias = target.alias.name if target.alias else None
     record.model, record.served_name = target.model, target.name
+    record.provenance = model.provenance[target.name]
+    layers = (target.defaults, model.config.defaults)
+    record.fails_on_by_default = first_set("fail_on_notice", layers) if any(layers) else None
     return model
+
+
+def _unless_noticed(record: RequestRecord, deliver: Deliver, update: Update) -> Awaitable[None]:
+    record.raise_for_notices()
+    return deliver(update)
 
 
 class _Admission(Struct):
     """Refuses before anything costly is done. Inside, a reload does not take the model's replicas away."""
 
-    model: ServedModel
+    model: ServedModel | HostedModel
     caller: Caller
 
     async def __aenter__(self) -> None:
-        self.model.require_verified()
-        self.model.scheduler.refuse_if_overloaded(self.caller.record.key)
+        if isinstance(self.model, ServedModel):
+            self.model.require_verified()
+            self.model.scheduler.refuse_if_overloaded(self.caller.record.key)
         self.model.open_requests += 1
 
     async def __aexit__(self, *_: object) -> None:

@@ -137,7 +137,7 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and fails as one on input that it did not expect
             problem = str(error).replace(guard, "")[:300]
-            raise invalid("messages", f"the model's chat template refuses this request: {problem}") from None
+            raise invalid("messages", "the model's chat template refuses this request", quote=problem) from None
 
     def attempt(self, conversation: Conversation) -> str | None:
         """Renders a conversation of the gateway's own, which needs no guard."""

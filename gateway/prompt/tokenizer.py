@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from gateway.config.schema import BackendConfig, ModelConfig
 from gateway.model.files import ModelFiles, token_ids
 from gateway.model.vocabulary import Vocabulary
 from gateway.prompt.encoder import Encoder
@@ -9,6 +10,7 @@ from gateway.prompt.limit import NO_LIMIT, PromptLimit
 from gateway.prompt.markers import Markers
 from gateway.types.errors import invalid
 from gateway.types.prompt import Prompt
+from gateway.types.provenance import Provenance, digest_of
 
 
 def declared_stop_ids(files: ModelFiles, vocabulary: Vocabulary) -> frozenset[int]:
@@ -27,6 +29,16 @@ class ModelTokenizer:
         self.marker_ids = frozenset(self.markers.ids.values())
         self.encoder = Encoder(vocabulary, self.markers, serving)
         self.stop_ids = self.declared_stop_ids = declared_stop_ids(files, vocabulary)
+
+    def provenance(self, model: ModelConfig, backend: BackendConfig, adapter: str | None = None) -> Provenance:
+        return Provenance.of(
+            model=backend.model or model.model,
+            commit=self.files.commit,
+            tokenizer=self.vocabulary.digest,
+            template=digest_of(self.template_source) if self.template_source else None,
+            quantization=backend.quantization,
+            adapter=adapter,
+        )
 
     def from_text(self, text: str, *, add_special_tokens: bool = True, limit: PromptLimit = NO_LIMIT) -> Prompt:
         """The caller of /v1/completions writes the template, so its markers are control tokens."""

@@ -128,6 +128,7 @@ class FailoverStream:
         written = self._count + request.spent
         grammar_from = request.spent if has_grammar else None
         self.budget = budget_for(replica.window, expected - written, requested, configured, grammar_from)
+        record.max_tokens = self.budget.tokens
         if requested and self.budget.tokens < requested and not request.spent:
             record.notify("max_tokens_clamped")
         text = request.text if replica.backend.takes_text else None

@@ -57,7 +57,7 @@ class Slot:
                 self._replica = await acquiring
             finally:
                 record.queue_seconds = max(record.queue_seconds or 0, time.monotonic() - began)
-            record.backend = self._replica.name
+            record.backend, record.url = self._replica.name, self._replica.config.url
         return self._replica
 
     def fail(self, failure: BackendError, *, has_answered: bool = False) -> None:
@@ -135,7 +135,7 @@ def report_failure(scheduler: Scheduler, replica: Replica, failure: BackendError
 
 
 def _rejected(failure: BackendError) -> ApiError:
-    return invalid(None, f"The backend refused the request. {failure}", "backend_rejected")
+    return invalid(None, f"The backend refused the request. {failure.summary}", "backend_rejected", failure.detail)
 
 
 def _warn(event: str, replica: Replica, record: RequestRecord, **fields: object) -> None:

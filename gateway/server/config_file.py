@@ -48,7 +48,7 @@ def config_from(document: dict[str, Any], folder: Path) -> Config:
     config = parse(document, Config)
     workers = config.server.workers
     for number, model in enumerate(config.models):
-        if not model.backends:
+        if not (model.backends or model.upstream):
             raise SetupError(f"models[{number}].backends: a model needs at least one backend")
         _check_defaults(model.defaults, f"models[{number}]")
         for index, backend in enumerate(model.backends):

@@ -200,7 +200,7 @@ async def _announce(app: App, url: str, is_loaded: asyncio.Event, with_example: 
         await asyncio.sleep(0.1)
     settle_memory()
     if with_example:
-        name = next(name for name, model in fleet.models.items() if model.scheduler.ready)
+        name = [*(name for name, model in fleet.models.items() if model.scheduler.ready), *fleet.hosted][0]
         example = _READY.format(url=url, model=json.dumps(name), key="YOUR_KEY" if app.config.keys else "unused")
         LineWriter(1).write(example.encode())
     log.info("ready", url=url)

@@ -1,7 +1,7 @@
 """The errors that reach people: a client's over HTTP, an operator's on the command line."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from itertools import accumulate
 from typing import Literal
@@ -27,7 +27,10 @@ class OutageError(SetupError):
 
 
 class ApiError(Exception):
-    """A refusal or failure, with what OpenAI's error body needs."""
+    """A refusal or failure, with what OpenAI's error body needs.
+
+    `quote` is in the words of a template or an engine, which may repeat the prompt. Only the client gets it.
+    """
 
     def __init__(
         self,
@@ -38,11 +41,12 @@ class ApiError(Exception):
         param: str | None = None,
         headers: Mapping[str, str] | None = None,
         refusal: Refusal | None = None,
+        quote: str = "",
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
-        self.message = message
+        self.summary, self.message = message, f"{message}: {quote}" if quote else message
         self.param = param
         self.refusal = refusal
         self.headers = dict(headers or {})
@@ -63,8 +67,16 @@ class ContextLengthError(ApiError):
         self.most_tokens = most_tokens
 
 
-def invalid(param: str | None, problem: str, code: str = "invalid_value") -> ApiError:
-    return ApiError(400, code, f"{param}: {problem}" if param else problem, param=param)
+class NoticeError(ApiError):
+    """The request has a notice that its `fail_on_notice` names."""
+
+    def __init__(self, notices: Iterable[str]) -> None:
+        message = f"fail_on_notice: this request has the notice {', '.join(sorted(notices))}"
+        super().__init__(400, "failed_on_notice", message, param="fail_on_notice")
+
+
+def invalid(param: str | None, problem: str, code: str = "invalid_value", quote: str = "") -> ApiError:
+    return ApiError(400, code, f"{param}: {problem}" if param else problem, param=param, quote=quote)
 
 
 def unsupported(param: str, problem: str) -> ApiError:

@@ -9,6 +9,7 @@ Cause = Literal[
     "request_limit", "configured_limit", "context_window", "backend_limit", "loop", "stop_string", "stop_token"
 ]
 Cut = Literal["text", "json", "tool_call", "reasoning"]
+EndedBy = Literal["end_token", "stop_string", "stop_token", "limit", "loop"]
 Diagnosis = Literal[Cause, "reasoning"]
 
 
@@ -94,6 +95,14 @@ class Finish(Struct, frozen=True):
     end_token: TokenLogprob | None = None  # the stop token, if tokens are listed. It is not among `logprobs`
     tokens: ReplyTokens | None = None  # of a whole choice
     requested_stop: str | int | None = None  # the stop string or id that ended it, if the request named that
+
+    @property
+    def ended_by(self) -> EndedBy:
+        if self.reason == "length":
+            return "loop" if self.truncation and self.truncation.cause == "loop" else "limit"
+        if isinstance(self.requested_stop, int):
+            return "stop_token"
+        return "stop_string" if self.requested_stop or self.truncation else "end_token"
 
 
 class Update(Struct, frozen=True, gc=False):

@@ -145,6 +145,10 @@ class Gateway:
         events = (json.loads(line[line.index('{"') :]) for line in lines if '"event":' in line)
         return [event for event in events if event["event"] == name]
 
+    def line_of(self, response):
+        id_ = response.headers["x-request-id"]
+        return wait_until(lambda: [line for line in self.events("request") if line["id"] == id_])[0]
+
     def wait_for_event(self, name, seconds=30, count=1):
         def logged():
             exited = self.process.poll() is not None

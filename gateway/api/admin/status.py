@@ -15,6 +15,7 @@ from gateway.api.http.origins import refuse_other_sites
 from gateway.api.http.parsing import Json
 from gateway.config.schema import AliasConfig, Defaults
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.hosted import HostedModel
 from gateway.fleet.served import ChatModel, ServedModel
 from gateway.replicas.replica import Replica
 from gateway.telemetry.metrics import Metrics
@@ -61,12 +62,14 @@ async def admin_status(fleet: Fleet, frontend: Frontend, _: Exchange, caller: Ca
         "starting": fleet.names.is_starting,
         "draining": frontend.is_draining,
         "models": [_model_status(each) for each in fleet.models.values()],
+        "hosted": [_hosted_status(each) for each in fleet.hosted.values()],
         "aliases": [_alias_status(each) for each in fleet.names.aliases.values()],
     }
 
 
 def _model_status(model: ServedModel) -> Json:
     analysis = model.prompter.format if isinstance(model, ChatModel) else None
+    own = model.provenance[model.config.name]
     return {
         "name": model.config.name,
         "model": model.config.model,
@@ -77,8 +80,13 @@ def _model_status(model: ServedModel) -> Json:
         "require_agreement": model.config.require_agreement,
         "queued": model.scheduler.waiting,
         "findings": model.findings,
-        "replicas": [_replica_status(replica) for replica in model.scheduler.replicas],
+        "replicas": [_replica_status(each) | {"provenance": own.get(each.name)} for each in model.scheduler.replicas],
     }
+
+
+def _hosted_status(model: HostedModel) -> Json:
+    about = {"name": model.config.name, "url": model.upstream.url, "model": model.upstream.model, "task": model.task}
+    return about | {"defaults": _given(model.config.defaults), "in_flight": model.open_requests}
 
 
 def _alias_status(alias: AliasConfig) -> Json:

@@ -41,7 +41,7 @@ class MessageReply(Reply):
         (update,) = updates
         assert update.finish is not None
         content = [_whole_block(list(parts)) for _, parts in groupby(update.parts, _block_key)]
-        return self._message(content, usage) | self._ending_of(update.finish)
+        return self._message(content, usage) | self._ending_of(update.finish) | self._record.notices_field
 
     def _message(self, content: list[Json], usage: Usage) -> Json:
         message = self._head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
@@ -75,7 +75,9 @@ class MessageReply(Reply):
             yield _event("content_block_stop", index=self._index)
 
     def last_events(self, usage: Usage) -> bytes:
-        return _event("message_delta", delta=self._ending, usage=_usage(usage)) + _event("message_stop")
+        notices = self._record.notices_field  # in both, since the SDK's helper writes its own `message_stop`
+        ending = _event("message_delta", delta=self._ending, usage=_usage(usage), **notices)
+        return ending + _event("message_stop", **notices)
 
     def error_event(self, error: ApiError) -> bytes:
         return b"event: error\n" + event(anthropic_error(error)[1])

@@ -108,7 +108,9 @@ class Exchange:
             caller.hold(await caller.run(lambda: _growth_in_parsing(body), inline=len(body) <= _QUICKLY_SCANNED_BYTES))
 
         def parse() -> T:
-            return translate(shape.parse(body, self.record.notify, ignores), len(body))
+            request = shape.parse(body, self.record.notify, ignores)
+            self.record.fails_on = request.fail_on_notice
+            return translate(request, len(body))
 
         return await caller.run(parse, inline=len(body) <= SMALL_BODY_BYTES)
 
@@ -118,6 +120,9 @@ class Exchange:
 
     async def end(self, ending: object) -> None:
         """With a stream's last events, or else with the whole body."""
+        if self.record.notices:
+            self.record.raise_for_notices()
+            ending = ending | self.record.notices_field if isinstance(ending, dict) else ending
         await (self.stream(ending, more=False) if isinstance(ending, bytes) else self._reply(ending))
 
     async def _reply(self, body: object, status: int = 200) -> None:
@@ -154,7 +159,7 @@ class Exchange:
 
     async def fail(self, error: ApiError) -> None:
         self.record.status, self.record.error = error.status, error.code  # the same in every protocol
-        self.record.refusal = error.refusal
+        self.record.failure = error
         if not self.has_begun:
             self.record.headers |= error.headers
             status, body = self.error_format(error)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from gateway.api.http.no_effect import Api
 from gateway.api.http.unread import has_unread
 from gateway.types.errors import ApiError, invalid, unsupported
-from gateway.types.notice import Notice
+from gateway.types.notice import FatalNotices, Notice
 
 MAX_NESTING = 64
 # The parser holds the GIL, and `[],` takes 20 times its size in memory.
@@ -71,6 +71,8 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     ignores_unknown: ClassVar[bool] = False  # its protocol does, whatever `server.unknown_parameters` says
     # Parameters that would change the reply: the one value that does not, and why the others are refused.
     refused: ClassVar[dict[str, tuple[object, str]]] = {}
+
+    fail_on_notice: FatalNotices | None = None
 
     @classmethod
     def parse(cls, body: bytes, notify: Callable[[Notice], None], ignores_unknown: bool = False) -> Self:

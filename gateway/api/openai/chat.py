@@ -122,13 +122,13 @@ class ChatRequest(Parameters, kw_only=True):
         return self.extend(job)
 
     def new_reply(self, record: RequestRecord) -> Reply:
-        return _ChatReply(record.reply_id, self)
+        return _ChatReply(record, self)
 
 
 class _ChatReply(ChoicesReply):
-    def __init__(self, request_id: str, request: ChatRequest) -> None:
+    def __init__(self, record: RequestRecord, request: ChatRequest) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
-        super().__init__(f"chatcmpl-{request_id}", kind, request.model, request.include_usage)
+        super().__init__(record, "chatcmpl-", kind, request.model, request.include_usage)
         self._choices = range(request.n)
         self._with_ids = request.return_token_ids
         self._has_begun = False

@@ -64,7 +64,7 @@ class CompletionRequest(Parameters, kw_only=True):
         return self.extend(job)
 
     def new_reply(self, record: RequestRecord) -> Reply:
-        return _CompletionsReply(record.reply_id, self)
+        return _CompletionsReply(record, self)
 
 
 def _prompts(prompt: str | list[Any]) -> list[str | list[int]]:
@@ -88,8 +88,8 @@ class _Offsets:
 
 
 class _CompletionsReply(ChoicesReply):
-    def __init__(self, request_id: str, request: CompletionRequest) -> None:
-        super().__init__(f"cmpl-{request_id}", "text_completion", request.model, request.include_usage)
+    def __init__(self, record: RequestRecord, request: CompletionRequest) -> None:
+        super().__init__(record, "cmpl-", "text_completion", request.model, request.include_usage)
         self._with_ids = request.return_token_ids
         self._echoes, self._only_echoes = request.echo, request.max_tokens == 0
         self._prompts = (

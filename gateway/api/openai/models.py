@@ -23,7 +23,7 @@ async def get_model(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
 
 
 def _card(fleet: Fleet, name: str) -> Json:
-    models = [fleet.model_of(target) for target in fleet.names.targets(name)]
+    models = [fleet.hosted.get(target.model) or fleet.model_of(target) for target in fleet.names.targets(name)]
     length = min(filter(None, (model.context_length for model in models)), default=None)
     about = {"id": name, "object": "model", "created": _STARTED, "owned_by": "verbatim-gateway"}
-    return about | {"max_model_len": length, "task": models[0].tokenizer.files.task}
+    return about | {"max_model_len": length, "task": models[0].task}

@@ -14,6 +14,7 @@ from gateway.api.openai.wire import logprob_body
 from gateway.api.protocol import Reply
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
+from gateway.types.generation import Sampling
 from gateway.types.job import Usage
 from gateway.types.turn import Comparison
 from gateway.types.update import CallArguments, CallStart, Finish, Part, Reasoning, Text, Update
@@ -144,6 +145,7 @@ class ResponseReply(Reply):
     def final(self, usage: Usage) -> Json:
         """The finished response. Every call gives the same dict, so the caller can change it before it is sent."""
         self._final = self._final or self._finished(usage)
+        self._final |= self._record.notices_field
         return self._final
 
     def _hold_logprobs(self, update: Update) -> None:
@@ -205,7 +207,7 @@ class ResponseReply(Reply):
 
     def _response(self, status: str) -> Json:
         output = [item.body() for item in self._items if item.status != "in_progress"]
-        sampling = self._record.sampling
+        sampling = self._record.sampling or Sampling()
         defaults = {name: getattr(sampling, name) for name in ("temperature", "top_p") if self._head[name] is None}
         return self._head | defaults | {"status": status, "output": output, "error": None, "incomplete_details": None}
 

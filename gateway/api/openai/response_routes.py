@@ -38,13 +38,15 @@ async def create_response(storage: ResponseStorage, fleet: Fleet, exchange: Exch
     if request.store and not storage.is_on:
         record.notify("response_not_stored")
     updates = await run_for(job, reply, fleet, exchange, caller)
-    whole = None if job.streamed else await written(partial(reply.whole, updates, record.usage), caller)
+    if not job.streamed:
+        await written(partial(reply.whole, updates, record.usage), caller)
     if is_stored:  # before the client can know that the reply is complete
         response = reply.final(record.usage)
         if not (storage.is_on and await storage.save(record, response, input_, request.continue_final_message)):
             response["store"] = False
             record.notify("response_not_stored")
-    return await written(lambda: Raw(to_json(whole)) if whole else reply.last_events(record.usage), caller)
+    write = reply.last_events if job.streamed else lambda usage: Raw(to_json(reply.final(usage)))
+    return await written(partial(write, record.usage), caller)
 
 
 async def count_input_tokens(storage: ResponseStorage, fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from gateway.api.http.parsing import Json
 from gateway.api.http.wire import event
 from gateway.api.protocol import Reply
+from gateway.telemetry.record import RequestRecord
 from gateway.types.job import Usage
 from gateway.types.update import TokenLogprob, Update
 
@@ -26,21 +27,29 @@ def token_text(token: TokenLogprob) -> str:
 class ChoicesReply(Reply):
     """What the chat and the completions endpoint have in common."""
 
-    def __init__(self, id_: str, kind: str, model: str, include_usage: bool) -> None:
-        self._head: Json = {"id": id_, "object": kind, "created": int(time.time()), "model": model}
-        self._include_usage = include_usage
+    def __init__(self, record: RequestRecord, id_prefix: str, kind: str, model: str, include_usage: bool) -> None:
+        self._record, self._include_usage = record, include_usage
+        self._id, self._kind, self._created, self._model = id_prefix + record.reply_id, kind, int(time.time()), model
+
+    def _body(self, choices: list[Json], **fields: object) -> Json:
+        head = {"id": self._id, "object": self._kind, "created": self._created, "model": self._model}
+        return head | {"system_fingerprint": self._record.fingerprint, "choices": choices, **fields}
 
     @abstractmethod
     def whole_choice(self, update: Update) -> Json: ...
 
     def whole(self, updates: list[Update], usage: Usage) -> Json:
-        return self._head | {"choices": [self.whole_choice(update) for update in updates], "usage": _usage(usage)}
+        return self._body(list(map(self.whole_choice, updates)), usage=_usage(usage), **self._record.notices_field)
 
     def chunk(self, choice: Json, **fields: object) -> bytes:
-        return event(self._head | {"choices": [choice], **fields} | ({"usage": None} if self._include_usage else {}))
+        if choice["finish_reason"]:  # it may be the last
+            fields |= self._record.notices_field
+        return event(self._body([choice], **fields, **({"usage": None} if self._include_usage else {})))
 
     def last_events(self, usage: Usage) -> bytes:
-        totals = event(self._head | {"choices": [], "usage": _usage(usage)}) if self._include_usage else b""
+        totals = (
+            event(self._body([], usage=_usage(usage), **self._record.notices_field)) if self._include_usage else b""
+        )
         return totals + b"data: [DONE]\n\n"
 
 

@@ -35,7 +35,7 @@ class PoolingBody(Body, kw_only=True):
 
     def encoded_reply(self, results: list[PoolingResult], record: RequestRecord) -> Raw:
         usage = {"prompt_tokens": record.usage.prompt_tokens, "total_tokens": record.usage.prompt_tokens}
-        return Raw(to_json(self.reply(results, record) | {"model": self.model, "usage": usage}))
+        return Raw(to_json(self.reply(results, record) | {"model": self.model, "usage": usage} | record.notices_field))
 
 
 def require_inputs(inputs: Sequence[str | list[int]], parameter: str) -> None:

@@ -130,7 +130,7 @@ class GenerateRequest(GenerationBody, kw_only=True):
             with_top_tokens=bool(given.top_n_tokens),
             in_array=isinstance(self, CompatRequest),
         )
-        return TgiReply(options)
+        return TgiReply(record, options)
 
 
 class StreamRequest(GenerateRequest, kw_only=True):

@@ -10,6 +10,7 @@ from gateway.api.http.parsing import Json
 from gateway.api.http.wire import event
 from gateway.api.protocol import Reply
 from gateway.api.tgi.errors import tgi_error
+from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 from gateway.types.job import Usage
 from gateway.types.update import Finish, TokenLogprob, Update
@@ -26,8 +27,8 @@ class ReplyOptions(Struct, frozen=True):
 
 
 class TgiReply(Reply):
-    def __init__(self, options: ReplyOptions) -> None:
-        self._options = options
+    def __init__(self, record: RequestRecord, options: ReplyOptions) -> None:
+        self._record, self._options = record, options
         self._sent: list[TokenLogprob] = []
         self._last: tuple[TokenLogprob, Finish] | None = None  # its event needs the usage
 
@@ -40,7 +41,10 @@ class TgiReply(Reply):
         details, *others = map(self._sequence, updates)
         reply: Json = {name: details.pop(name) for name in ("generated_text", "truncation") if name in details}
         if self._options.with_details:
+            if not others:  # a hosted model's pieces may be several tokens each
+                details["generated_tokens"] = usage.completion_tokens
             reply["details"] = details | ({"best_of_sequences": others} if others else {})
+        reply |= self._record.notices_field
         return [reply] if self._options.in_array else reply
 
     def _sequence(self, update: Update) -> Json:
@@ -63,7 +67,7 @@ class TgiReply(Reply):
         last = self._next_event(token) | self._text(self._sent, finish)
         if self._options.with_details:
             last["details"] = self._details(finish, usage.completion_tokens) | {"input_length": usage.prompt_tokens}
-        return event(last)
+        return event(last | self._record.notices_field)
 
     def error_event(self, error: ApiError) -> bytes:
         return event(tgi_error(error)[1])

@@ -19,7 +19,7 @@ async def targets_of(fleet: Fleet, job: Job, caller: Caller) -> list[Target]:
         return fleet.targets_of(job, caller.key)
     latest, is_kept = dict[str, int](), False
     for side in sides:
-        if isinstance(model := fleet.model_of(side), ChatModel) and History.is_kept(job, model, caller):
+        if isinstance(model := fleet.models.get(side.model), ChatModel) and History.is_kept(job, model, caller):
             found = await History(job, model, side.name, caller).find()
             is_kept = "store_unavailable" not in found.values()
             latest[side.name] = max((at for at, turn in found.items() if turn not in _NOT_WRITTEN_HERE), default=-1)

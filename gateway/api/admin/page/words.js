@@ -25,6 +25,7 @@ export function truncationCallout({ cause, cut, limit, looping, setting }) {
 }
 
 const NOTICES = {
+  unverified: "A hosted model answered. The gateway cannot check its tokens.",
   model_fallback: "The alias's first model could not take this request, so one of its fallbacks did.",
   parameter_ignored: "A parameter of the request was left out, and had no effect.",
   priority_clamped: "The priority was lowered to what this key may ask for.",

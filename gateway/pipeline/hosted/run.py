@@ -1,0 +1,214 @@
+"""Sends one request to a hosted model. Nothing is tried twice: another attempt is an alias's next fallback."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import msgspec
+from msgspec import Struct
+
+from gateway.access.caller import Caller
+from gateway.backends.base import BackendError, BusyError, RejectedError, StalledError
+from gateway.backends.http import Call, NoRouteError, StreamEndedError
+from gateway.fleet.hosted import BACKEND, HostedModel
+from gateway.fleet.names import Target
+from gateway.formats.grammar import conforms
+from gateway.pipeline.choice import Deliver
+from gateway.pipeline.hosted.reply import Chunk, HostedChoice, ReportedUsage
+from gateway.pipeline.hosted.request import Json, request_for
+from gateway.pipeline.resolve import resolve
+from gateway.routing.slot import as_api_error
+from gateway.telemetry.logs import log
+from gateway.types.errors import invalid, too_many_requests, unsupported
+from gateway.types.job import Job, ResolvedJob, Texts, Usage
+from gateway.types.pooling import PoolingJob, PoolingResult, pack
+from gateway.types.update import Update
+
+_read_chunk = msgspec.json.Decoder(Chunk).decode
+_CHARACTERS_PER_TOKEN = 4  # the estimate, until the host gives its count
+_DATA_URL = re.compile(rb'"data:[^"]*')
+_TOO_LONG = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
+
+
+class _Embedding(Struct):
+    index: int
+    embedding: list[float]
+
+
+class _Embeddings(Struct):
+    data: list[_Embedding]
+    usage: ReportedUsage | None = None
+
+
+async def generate_hosted(
+    model: HostedModel, asked: Job, target: Target, caller: Caller, deliver: Deliver
+) -> list[Update]:
+    record, job = caller.record, resolve(asked, model, target, caller)
+    record.sampling, record.max_tokens = (
+        job.sampling,
+        min(filter(None, (job.max_tokens, job.configured_limit)), default=None),
+    )
+    given = [layer for layer in (asked.settings, target.defaults, model.config.defaults) if layer]
+    body = await caller.run(partial(request_for, job, given, model.config, record))
+    prompts = len(job.input.prompts) if isinstance(job.input, Texts) else 1
+    choices = [HostedChoice(index, job, record.reply_id) for index in range(prompts * job.choices_per_prompt)]
+    path = "/completions" if isinstance(job.input, Texts) else "/chat/completions"
+    async with _calling(model, path, body, caller) as (call, deadline):
+        reported = None
+        while chunks := await _next_chunks(call):
+            deadline.reschedule(None)  # a slow client is no stall of the host's
+            for chunk in chunks:
+                reported = chunk.usage or reported
+                await _read(chunk, choices, job, caller, deliver)
+            deadline.reschedule(asyncio.get_running_loop().time() + _patience(model, choices))
+        deadline.reschedule(None)
+        _take_usage(reported, caller)
+        endings = await caller.run(partial(_endings, choices, job, model, caller))
+    for ending in endings if job.streamed else ():
+        record.has_streamed = True
+        await deliver(ending)
+    return endings
+
+
+async def embed_hosted(model: HostedModel, job: PoolingJob, caller: Caller) -> list[PoolingResult]:
+    if job.truncate_to:
+        raise unsupported(
+            "truncate_prompt_tokens", "this model is hosted by someone else, who decides what is too long"
+        )
+    if job.input_type:
+        caller.record.notify("prefix_missing")
+    body = {"model": model.upstream.model, "input": job.inputs} | (
+        {"dimensions": job.dimensions} if job.dimensions else {}
+    )
+    async with _calling(model, "/embeddings", body, caller) as (call, _):
+        content = await call.read(caller.shared.held.limit // 2)
+        caller.hold(len(content))
+        reply = await caller.run(partial(msgspec.json.decode, content, type=_Embeddings))
+        if sorted(each.index for each in reply.data) != list(range(len(job.inputs))):
+            raise BackendError(f"it gave {len(reply.data)} vectors for {len(job.inputs)} inputs")
+        _take_usage(reply.usage, caller)
+    in_order = sorted(reply.data, key=lambda each: each.index)
+    return await caller.run(lambda: [PoolingResult(pack(each.embedding), False) for each in in_order])
+
+
+@asynccontextmanager
+async def _calling(
+    model: HostedModel, path: str, body: Json, caller: Caller
+) -> AsyncIterator[tuple[Call, asyncio.Timeout]]:
+    """Charges the key, translates what goes wrong, and counts the tokens of a reply that ends in any way."""
+    record, is_answered = caller.record, False
+    record.notify("unverified")
+    record.raise_for_notices()
+    content = msgspec.Raw(msgspec.json.encode(body))
+    estimate = max(1, len(_DATA_URL.sub(b"", content)) // _CHARACTERS_PER_TOKEN)
+    await caller.reserve_tokens(estimate)
+    record.backend, record.url = BACKEND, model.upstream.url
+    record.usage.prompt_tokens = record.prompt_length = estimate
+    model.metrics.in_flight.inc()
+    try:
+        async with (
+            asyncio.timeout(model.config.routing.first_token_timeout_seconds) as deadline,
+            model.http.generation(path, content, None) as call,
+        ):
+            is_answered = True
+            yield call, deadline
+    except (BackendError, TimeoutError) as error:
+        if not is_answered:
+            record.usage, record.prompt_length = Usage(), 0
+        raise _explained(
+            error if isinstance(error, BackendError) else StalledError("it sent nothing in time"), caller
+        ) from None
+    finally:
+        model.metrics.in_flight.dec()
+        model.metrics.prompt_tokens.inc(record.usage.prompt_tokens)
+        model.metrics.completion_tokens.inc(record.usage.completion_tokens)
+        model.metrics.cached_tokens.inc(record.usage.cached_tokens or 0)
+
+
+def _explained(failure: BackendError, caller: Caller) -> Exception:
+    record = caller.record
+    if isinstance(failure, RejectedError):
+        code = "context_length_exceeded" if _TOO_LONG.search(failure.detail) else "backend_rejected"
+        return invalid(None, "The model's host refused the request", code, failure.detail)
+    if isinstance(failure, NoRouteError):
+        failure = BackendError("it has no such route or model; check `upstream.url` and `upstream.model`")
+    log.warning(
+        "backend_failed", id=record.id, model=record.model, backend=BACKEND, url=record.url, problem=failure.summary
+    )
+    if isinstance(failure, BusyError):
+        return too_many_requests("The model's host is overloaded, or the gateway's allowance there is spent.", 1)
+    return as_api_error(failure, "The model is hosted, so no other replica can take over.")
+
+
+async def _next_chunks(call: Call) -> list[Chunk]:
+    """None at the end. Whether that came too early shows in the choices, since not every host sends [DONE]."""
+    try:
+        while not (events := [event for event in await call.events() if event.strip() not in (b"", b"[DONE]")]):
+            pass
+    except StreamEndedError:
+        return []
+    return list(map(_read_chunk, events))
+
+
+async def _read(chunk: Chunk, choices: list[HostedChoice], job: ResolvedJob, caller: Caller, deliver: Deliver) -> None:
+    record = caller.record
+    if chunk.error:
+        raise BackendError("it sent an error in its stream")
+    for each in chunk.choices or ():
+        update = choices[each.index].read(each)
+        if not (update.parts or update.logprobs):
+            continue
+        record.first_token_seconds = record.first_token_seconds or time.monotonic() - record.arrived
+        record.usage.completion_tokens += 1
+        caller.hold(200 + 3 * len(msgspec.json.encode(each)))
+        if job.streamed:
+            record.has_streamed = True
+            await deliver(update)
+
+
+def _patience(model: HostedModel, choices: list[HostedChoice]) -> float:
+    """A host may open its stream at once, and then reason unseen."""
+    routing = model.config.routing
+    return (
+        routing.token_timeout_seconds if any(each.chunks for each in choices) else routing.first_token_timeout_seconds
+    )
+
+
+def _take_usage(reported: ReportedUsage | None, caller: Caller) -> None:
+    if reported and reported.prompt_tokens > 0 <= reported.completion_tokens:
+        cached, written = reported.prompt_tokens_details, reported.completion_tokens_details
+        caller.record.prompt_length = reported.prompt_tokens
+        caller.record.usage = Usage(
+            reported.prompt_tokens,
+            # All keys share one cache there, so the count would confirm a guess at another key's text.
+            None if caller.has_neighbours or not cached else cached.cached_tokens,
+            reported.completion_tokens,
+            (written and written.reasoning_tokens) or 0,
+        )
+
+
+def _endings(choices: list[HostedChoice], job: ResolvedJob, model: HostedModel, caller: Caller) -> list[Update]:
+    """Each choice's last update. Unless the job is streamed, that is all of it."""
+    record, endings = caller.record, []
+    for choice in choices:
+        tokens = record.usage.completion_tokens if len(choices) == 1 else choice.chunks
+        if choice.reason == "length" and len(choices) > 1:  # the host counts them only together
+            tokens = max(tokens, min(record.max_tokens or 0, record.usage.completion_tokens))
+        finish = choice.finish(tokens, record.max_tokens)
+        schema = job.sampling.schema
+        if (
+            schema is not None
+            and finish.reason == "stop"
+            and not finish.truncation
+            and not conforms(choice.text, schema)
+        ):
+            record.notify("schema_broken")
+        record.count_finish(finish, tokens, model.metrics)
+        parts, logprobs = ([], choice.logprobs and []) if job.streamed else (choice.parts, choice.logprobs)
+        endings.append(Update(choice.index, parts, [], logprobs, finish))
+    if record.first_token_seconds:
+        model.metrics.first_token.observe(record.first_token_seconds)
+    return endings
