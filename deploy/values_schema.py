@@ -71,7 +71,6 @@ def _configuration() -> Json:
     # The name becomes a Secret's entry and a variable.
     key["properties"]["name"] = {"type": "string", "pattern": "^[a-z0-9][a-z0-9-]*$"}
     sections["BackendConfig"]["properties"]["type"] = {"enum": sorted(KINDS)}
-    sections["ModelConfig"]["required"].remove("backends")  # the TGI pool may be the only one
     return {name: _for_helm(section) for name, section in sections.items()}
 
 

@@ -32,7 +32,7 @@ class ModelTokenizer:
 
     def provenance(self, model: ModelConfig, backend: BackendConfig, adapter: str | None = None) -> Provenance:
         return Provenance.of(
-            model=backend.model or model.model,
+            model=backend.model if backend.model and backend.in_process else model.model,
             commit=self.files.commit,
             tokenizer=self.vocabulary.digest,
             template=digest_of(self.template_source) if self.template_source else None,

@@ -199,6 +199,7 @@ ROUTES = {
 }
 # A field, and what else in a request already gives the client what that field asks for.
 MOOT = {
+    "fail_on_notice": "",  # whenever there is no notice. test_explaining.py gives it some
     "tool_choice.disable_parallel_tool_use": r"'type': '(tool|none)'",
     r"tools\b.*|parallel_tool_calls": r"tool_choice.*'(none|allowed_tools)'",
     # Two names for one thing, with the same value:
