@@ -20,7 +20,7 @@ from prometheus_client import (
 from gateway.types.errors import Refusal
 from gateway.types.notice import Notice
 from gateway.types.turn import TurnResult
-from gateway.types.update import Cause, Cut, Diagnosis, Truncation
+from gateway.types.update import CallFault, Cause, Cut, Diagnosis, Truncation
 
 NONE = "none"  # the model or backend of a request that never got one
 STATUSES = (200, 400, 401, 403, 404, 408, 413, 429, 499, 500, 502, 503, 504)
@@ -72,6 +72,7 @@ class Metrics:
         )
         self.diagnoses = counter("truncation_diagnoses", "Cut choices, by what to change.", "model", "diagnosis")
         self.loops = counter("loops", "Choices that were cut or stopped in a loop.", "model")
+        self.invalid_calls = counter("invalid_calls", "Whole tool calls that cannot be run.", *where, "kind")
         self.tokens = counter("tokens", "Tokens read, written and found cached.", *where, "kind")
         self.key_requests = counter("key_requests", "Each key's requests.", "key", "model", "status")
         self.key_tokens = counter("key_tokens", "Tokens to bill each key for.", "key", "model", "kind")
@@ -175,6 +176,7 @@ class BackendMetrics:
         self._truncations = {why: metrics.truncations.labels(*where, *why) for why in product(CAUSES, CUTS)}
         self._diagnoses = {name: metrics.diagnoses.labels(model, name) for name in get_args(Diagnosis)}
         self._loops = metrics.loops.labels(model)
+        self.invalid_calls = {kind: metrics.invalid_calls.labels(*where, kind) for kind in get_args(CallFault)}
         for result in get_args(TurnResult):
             metrics.history_turns.labels(model, result)
         for notice in get_args(Notice):

@@ -11,6 +11,7 @@ Cause = Literal[
 Cut = Literal["text", "json", "tool_call", "reasoning"]
 EndedBy = Literal["end_token", "stop_string", "stop_token", "limit", "loop"]
 Diagnosis = Literal[Cause, "reasoning"]
+CallFault = Literal["invalid_json", "unknown_tool", "schema"]
 
 
 class Text(Struct, frozen=True, gc=False):
@@ -63,7 +64,7 @@ class Truncation(Struct, frozen=True, omit_defaults=True):
         """The one thing to change. A higher limit is no remedy for a loop, or for reasoning that takes all of it."""
         if self.looping:
             return "loop"
-        return "reasoning" if self.cut == "reasoning" else self.cause
+        return "reasoning" if self.cut == "reasoning" and not self.is_by_stop else self.cause
 
 
 class ReplyTokens(Struct, frozen=True):
