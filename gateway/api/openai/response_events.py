@@ -216,7 +216,8 @@ class ResponseReply(Reply):
         response = self._response("incomplete" if truncation else "completed")
         if truncation:
             # At the top, the name `truncation` is taken by a parameter of OpenAI's.
-            response["incomplete_details"] = {"reason": "max_output_tokens", "truncation": truncation}
+            reason = {} if truncation.is_by_stop else {"reason": "max_output_tokens"}  # OpenAI has none for a stop
+            response["incomplete_details"] = {**reason, "truncation": truncation}
         if comparison := self._record.comparison:
             response["prompt_cache_diagnostics"] = _diagnostics(comparison)
         response["usage"] = {
