@@ -108,6 +108,7 @@ class Backend(ABC):
     takes_images: ClassVar[bool] = False
     images_fix: ClassVar[str] = ""  # for an engine of this kind that fails the check `images`
     grammar_fix: ClassVar[str] = ""  # and the check `grammar`
+    cached_tokens_fix: ClassVar[str] = ""  # for one that reports them only under a flag
     tasks: ClassVar[tuple[str, ...]] = ("generate",)
     takes_pairs_as_text: ClassVar[bool] = False  # it has no way to be given token types beside ids
     hides_adapters: ClassVar[bool] = False  # it lists none, and runs the base model for a name that it does not know

@@ -106,6 +106,7 @@ class VllmHttpBackend(RemoteBackend):
     supported = SUPPORTED
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
     adapter_fix = "Start `vllm serve` with --enable-lora --lora-modules NAME=PATH."
+    cached_tokens_fix = "Start `vllm serve` with --enable-prompt-tokens-details."
     takes_images = True
     forbids_tokens = True
     images_fix = "Use a vLLM later than 0.20, and start it with --enable-scale-out and with no limit of 0 images."

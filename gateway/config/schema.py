@@ -51,6 +51,7 @@ _LiveCheck = Literal[
     "adapters",
     "agreement",
     "images",
+    "cached_tokens",
 ]
 CheckName = Literal[_FileCheck, _LiveCheck]
 

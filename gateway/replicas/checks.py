@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from gateway.backends import backend_class
 from gateway.backends.base import Backend
 from gateway.config.schema import CheckName, ModelConfig
 from gateway.prompt.inputs import InputEncoder
@@ -12,6 +13,7 @@ from gateway.prompt.prompter import Prompter
 from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.verify.adapters import check_adapters
 from gateway.verify.agreement import score_reference_chat
+from gateway.verify.cached_tokens import check_cached_tokens
 from gateway.verify.grammar import check_grammar, grammar_error_finding
 from gateway.verify.images import check_images, images_error_finding
 from gateway.verify.live import Result, Subject
@@ -49,6 +51,10 @@ def _takes_images(model: ModelConfig, prompter: Prompter) -> bool:
     return prompter.image_id is not None and model.images.max_count > 0
 
 
+def _may_hide_cached_tokens(model: ModelConfig, _: Prompter) -> bool:
+    return any(backend_class(backend.type).cached_tokens_fix for backend in model.backends)
+
+
 CHECKS = (
     # First, since with a tokenizer known to be wrong, the other probes' ids could crash the engine.
     LiveCheck("tokenize", ModelTokenizer, check_tokenizer, 1, "all requests"),
@@ -60,6 +66,7 @@ CHECKS = (
     LiveCheck("agreement", Prompter, score_reference_chat, 10, "by a vote", _has_peers),
     LiveCheck("agreement", InputEncoder, fixed_outputs, 1, "by a vote", _has_peers),
     LiveCheck("images", Prompter, check_images, 1, "some requests", _takes_images, images_error_finding),
+    LiveCheck("cached_tokens", Prompter, check_cached_tokens, None, "some requests", _may_hide_cached_tokens),
 )
 
 
