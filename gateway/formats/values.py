@@ -46,6 +46,28 @@ def properties_of(options: list[Schema]) -> dict[str, Any]:
     return {key: schema for each in named if isinstance(each, dict) for key, schema in each.items()}
 
 
+def item_schemas(options: list[Schema], at: int) -> list[Any]:
+    """Those that a list's item may follow."""
+    return [
+        first[at] if isinstance(first := option.get("prefixItems"), list) and at < len(first) else option.get("items")
+        for option in options
+    ]
+
+
+def property_schemas(options: list[Schema], key: str) -> list[Any]:
+    """Those that name this key of an object."""
+    return [each[key] for option in options if key in (each := mapping_at(option, "properties"))]
+
+
+def other_key_schemas(options: list[Schema]) -> list[Any]:
+    by_pattern = [each for option in options for each in mapping_at(option, "patternProperties").values()]
+    return [*(option.get("additionalProperties") for option in options), *by_pattern]
+
+
+def mapping_at(option: Schema, keyword: str) -> dict[str, Any]:
+    return found if isinstance(found := option.get(keyword), dict) else {}
+
+
 def types_of(options: list[Schema]) -> set[str]:
     """Has "any" if the schema does not say. A value that the schema does not know at all is a string."""
     types: set[str] = set()

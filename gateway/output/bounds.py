@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.formats.values import options_of
-from gateway.types.generation import Schema
+from gateway.formats.values import item_schemas, options_of, other_key_schemas, property_schemas
+from gateway.types.generation import Constraint, Schema, TextConstraint
 
 _BOUNDS: dict[type, tuple[str, str]] = {
     str: ("minLength", "maxLength"),
@@ -18,10 +18,13 @@ _FIXED_FORMATS = ("date", "uuid")
 _MAX_PATH = 200
 
 
-def fields_at_bound(text: str, schema: Schema) -> set[str]:
+def fields_at_bound(text: str, constraint: Constraint) -> set[str]:
     """Their paths, such as `$.items[].name`. These hold only the schema's words, so they may be logged."""
+    if isinstance(constraint, TextConstraint):
+        pattern = "^" + str(constraint.value).removeprefix("^").removesuffix("$") + "$"
+        return {"$"} if constraint.kind == "regex" and _is_at_bound(text, [{"pattern": pattern}]) else set()
     try:
-        return {path[:_MAX_PATH] for path in _walk(json.loads(text), [schema], schema, "$")}
+        return {path[:_MAX_PATH] for path in _walk(json.loads(text), [constraint], constraint, "$")}
     except (ValueError, RecursionError):
         return set()
 
@@ -36,12 +39,11 @@ def _walk(value: Any, schemas: list[Any], root: Schema, path: str) -> Iterator[s
         yield path
     if options and isinstance(value, list):
         for at, item in enumerate(value):
-            yield from _walk(item, [_of_item(option, at) for option in options], root, f"{path}[]")
+            yield from _walk(item, item_schemas(options, at), root, f"{path}[]")
     elif options and isinstance(value, dict):
         for key, item in value.items():
-            named = [each[key] for option in options if key in (each := _mapping(option, "properties"))]
-            inner = named or [each for option in options for each in _of_other_keys(option)]
-            yield from _walk(item, inner, root, f"{path}.{key if named else '*'}")
+            named = property_schemas(options, key)
+            yield from _walk(item, named or other_key_schemas(options), root, f"{path}.{key if named else '*'}")
 
 
 def _is_at_bound(value: Any, options: list[Schema]) -> bool:
@@ -58,16 +60,3 @@ def _is_at_bound(value: Any, options: list[Schema]) -> bool:
             sizes.append((int(pattern[1] or 0), int(pattern[2])))
     size = len(value)
     return size > 0 and any(high == size for _, high in sizes) and all(low != size for low, _ in sizes)
-
-
-def _of_item(option: Schema, at: int) -> Any:
-    first = option.get("prefixItems")
-    return first[at] if isinstance(first, list) and at < len(first) else option.get("items")
-
-
-def _of_other_keys(option: Schema) -> list[Any]:
-    return [option.get("additionalProperties"), *_mapping(option, "patternProperties").values()]
-
-
-def _mapping(option: Schema, keyword: str) -> dict[str, Any]:
-    return found if isinstance(found := option.get(keyword), dict) else {}

@@ -1,46 +1,41 @@
 """Tells whether a reply gave the client a control token, a marker or a call that the model's format did not explain."""
 
-import io
 import re
 from collections.abc import Collection, Sequence
 
 from gateway.formats.parse_options import HeldCall
+from gateway.output.parts import Parts
 from gateway.prompt.prompter import Prompter
-from gateway.types.update import CallArguments, Part, Reasoning, Text
+from gateway.types.job import JobOptions, Texts
+from gateway.types.update import CallArguments, Reasoning
 
 _JSON_CALL = re.compile(r"""name["']\s*:\s*["']([\w./:-]{1,256})["']\s*,\s*["'](?:arguments|parameters|args)["']""")
 
 
-class MarkerWatch:
-    """It looks once, when a generation ends, so that a token costs it next to nothing."""
-
-    def __init__(self, prompter: Prompter, tools: Collection[str], *, is_chat: bool) -> None:
-        self._prompter, self._tools, self._is_chat = prompter, tools, is_chat
-        self._answer, self._others = io.StringIO(), io.StringIO()
-
-    def add(self, part: Part | HeldCall) -> None:
-        if isinstance(part, Text):
-            self._answer.write(part.text)
-        elif isinstance(part, Reasoning | CallArguments):
-            self._others.write(part.text)
-        elif isinstance(part, HeldCall):
-            self._others.write(part.arguments)
-
-    def has_found(self, ids: Sequence[int], *, is_plain: bool) -> bool:
-        """`ids` lack the end token. A plain reply is all their text, and need not have been added."""
-        vocabulary, found = self._prompter.vocabulary, self._prompter.format
-        if vocabulary.unknown_id is not None and vocabulary.unknown_id in ids:
-            return True
-        if not self._is_chat or found is None:  # the caller writes the template, and knows its markers
-            return False
-        written, controls = vocabulary.decode(ids), self._prompter.markers.ids
-        answer = written if is_plain else self._answer.getvalue()
-        delivered = answer + self._others.getvalue()
-        for id_ in vocabulary.added.keys() & ids:
+def has_unexplained_marker(
+    prompter: Prompter, job: JobOptions, tools: Collection[str], ids: Sequence[int], parts: Parts
+) -> bool:
+    """Of a generation that has ended. `tools` are those that the parser knew, and `ids` lack the end token."""
+    vocabulary, found = prompter.vocabulary, prompter.format
+    if vocabulary.unknown_id is not None and vocabulary.unknown_id in ids:
+        return True
+    if isinstance(job.input, Texts) or found is None:  # the caller writes the template, and knows its markers
+        return False
+    answer, controls = parts.answer, prompter.markers.ids
+    if added := vocabulary.added.keys() & ids:
+        written, delivered = vocabulary.decode(ids), answer + _beside_answer(parts)
+        for id_ in added:
             if (token := vocabulary.added[id_]) in controls and token not in found.kept_markers:
                 spelt = written.count(token) - ids.count(id_)  # in ordinary tokens, which are text
                 if delivered.count(token) > spelt:
                     return True
-        if not controls.keys() >= set(filter(answer.__contains__, found.tags)):
-            return True
-        return bool(self._tools) and any(name in self._tools for name in _JSON_CALL.findall(answer))
+    if not controls.keys() >= set(filter(answer.__contains__, found.tags)):
+        return True
+    if job.tool_choice.allowed == frozenset():  # the parser knows no tool, and the prompt may not show them
+        return not job.sampling.is_constrained and bool(_JSON_CALL.search(answer))
+    return bool(tools) and any(name in tools for name in _JSON_CALL.findall(answer))
+
+
+def _beside_answer(parts: Parts) -> str:
+    others = (part for part in parts.written if isinstance(part, Reasoning | CallArguments | HeldCall))
+    return "".join(part.arguments if isinstance(part, HeldCall) else part.text for part in others)

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.fleet.served import ChatModel
-from gateway.formats.grammar import conforms
 from gateway.formats.parse_options import ParseOptions
 from gateway.output.bounds import fields_at_bound
+from gateway.output.conformance import call_fault, conforms
 from gateway.output.processor import OutputProcessor
 from gateway.pipeline.plan import Choice
 from gateway.pipeline.turns.finding import History
@@ -18,8 +18,19 @@ from gateway.pipeline.turns.keeping import entries_for
 from gateway.routing.failover import FailoverStream
 from gateway.routing.request import GenerationRequest
 from gateway.routing.slot import Slot
-from gateway.types.generation import Delta, Schema
-from gateway.types.update import Finish, Part, Reasoning, ReplyTokens, Text, Truncation, Update
+from gateway.types.generation import Constraint, Delta, TextConstraint
+from gateway.types.update import (
+    CallArguments,
+    CallStart,
+    Cut,
+    Finish,
+    Part,
+    Reasoning,
+    ReplyTokens,
+    Text,
+    Truncation,
+    Update,
+)
 
 Deliver = Callable[[Update], Awaitable[None]]
 _INLINE_TOKENS = 4096
@@ -44,6 +55,7 @@ class ChoiceWriter:
         # Of the latest generation:
         self._stream: FailoverStream | None = None
         self._output: OutputProcessor | None = None
+        self._is_read_to_end = False  # engines tell of cached tokens last
 
     async def run(self) -> Update:
         with self._slot:
@@ -54,6 +66,8 @@ class ChoiceWriter:
             finish = replace(finish, truncation=replace(finish.truncation, setting=self._setting_of(finish.truncation)))
         self._count_finish(finish)
         last = replace(last, finish=finish)
+        if self._choice.request.job.tools:
+            await self._count_invalid_calls(self._parts + last.parts, finish.truncation)
         prompt, history = self._choice.prompt, self._history
         # Before the client can send it back. A prompt that ends inside a character has no text to be found by.
         if history and not (prompt.unfinished_ids or self._has_skipped):
@@ -101,23 +115,33 @@ class ChoiceWriter:
                 self._count_tokens(stream, self._output.tokens, self._first_token_at)
         output = self._output
         assert output is not None and output.finish is not None
-        if stream.replica.reports_cached_tokens:  # else 0 would be made up
+        if counts_prompt and self._is_read_to_end and stream.replica.reports_cached_tokens:  # else 0 would be made up
             self._show_cached(stream, 0)
         self._record.notify(*output.notices)
         self._is_respelt |= output.is_respelt
         self._has_skipped |= output.has_skipped
-        if request.sampling.schema is not None and not output.finish.truncation:
-            await self._check_against(request.sampling.schema, output)
+        if request.needs_grammar and (constraint := request.sampling.constraint) is not None:
+            await self._check_against(constraint, output)
         return output
 
-    async def _check_against(self, schema: Schema, output: OutputProcessor) -> None:
+    async def _check_against(self, constraint: Constraint, output: OutputProcessor) -> None:
+        """Any engine's grammar can be wrong, and none knows of the request's stops."""
+        finish = output.finish
+        if finish is None or finish.truncation:
+            return
+
         def check() -> tuple[bool, set[str]]:
-            text = output.text
-            return conforms(text, schema), fields_at_bound(text, schema)
+            answer = output.answer
+            return conforms(answer, constraint), fields_at_bound(answer, constraint)
 
         is_valid, fields = await self._caller.run(check)
-        if not is_valid:
-            self._record.notify("schema_broken")  # any engine's grammar can be wrong
+        is_choice = isinstance(constraint, TextConstraint) and constraint.kind == "choice"
+        is_shortened = is_choice and not self._request.job.includes_stop  # "New York" to "New", which may be one too
+        if output.early_stop and (is_shortened or not is_valid):
+            cut: Cut = "text" if isinstance(constraint, TextConstraint) else "json"
+            output.finish = replace(finish, truncation=Truncation(output.early_stop, cut, output.tokens))
+        elif not is_valid:
+            self._record.notify("schema_broken")
         if fields:
             self._record.notify("schema_bound_reached")
             self._record.fields_at_bound |= fields
@@ -134,7 +158,9 @@ class ChoiceWriter:
         while self._parsing.checked_tools and (held := output.held_call):
             schema = self._choice.grammars.arguments[held.handover.name]
             output.settle(held, is_valid=await self._caller.run(partial(conforms, held.arguments, schema)))
-        if self._is_streamed and not output.finish:
+        if output.finish:
+            self._is_read_to_end = delta.finish is not None or delta.cached_tokens is not None
+        elif self._is_streamed:
             await self._send_sampled(output.take())
         return output.finish is not None
 
@@ -187,9 +213,28 @@ class ChoiceWriter:
                 metrics.per_token.observe((time.monotonic() - began) / (tokens - 1))
         self._spent = spent
 
+    async def _count_invalid_calls(self, parts: list[Part], truncation: Truncation | None) -> None:
+        assert self._stream is not None
+        job = self._choice.request.job
+        tools, calls = {name: job.schema_of(name) for name in job.tools}, _calls_in(parts)
+        for name, arguments in calls[:-1] if truncation and truncation.cut == "tool_call" else calls:
+            if fault := await self._caller.run(partial(call_fault, tools, name, arguments)):
+                self._stream.replica.metrics.invalid_calls[fault].inc()
+
     def _count_finish(self, finish: Finish) -> None:
         assert self._stream is not None
         metrics, record = self._stream.replica.metrics, self._record
         record.usage.reasoning_tokens += finish.reasoning_tokens
         record.count_finish(finish, self._spent, metrics)
         metrics.budget_used.observe(min(1, self._spent / self._stream.budget.tokens))
+
+
+def _calls_in(parts: list[Part]) -> list[tuple[str, str]]:
+    """Each one's name and arguments."""
+    calls: dict[int, tuple[str, list[str]]] = {}
+    for part in parts:
+        if isinstance(part, CallStart):
+            calls[part.index] = part.name, []
+        elif isinstance(part, CallArguments):
+            calls[part.index][1].append(part.text)
+    return [(name, "".join(pieces)) for name, pieces in calls.values()]

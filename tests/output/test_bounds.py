@@ -3,6 +3,7 @@ import json
 import pytest
 
 from gateway.output.bounds import fields_at_bound
+from gateway.types.generation import TextConstraint
 
 TWO = {"type": "string", "maxLength": 2}
 
@@ -30,3 +31,10 @@ TWO = {"type": "string", "maxLength": 2}
 )
 def test_only_a_bound_that_may_have_cut_is_named(schema, value, fields):
     assert fields_at_bound(json.dumps(value), schema) == fields
+
+
+@pytest.mark.parametrize(
+    ("regex", "fields"), [("[a-z]{1,3}", {"$"}), ("^.{0,3}$", {"$"}), ("[a-z]{3}", set()), ("[a-z]{1,4}", set())]
+)
+def test_a_regex_has_a_bound_as_a_pattern_does(regex, fields):
+    assert fields_at_bound("abc", TextConstraint("regex", regex)) == fields

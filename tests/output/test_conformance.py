@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from gateway.output.conformance import call_fault, conforms
+from gateway.types.generation import TextConstraint
+
+
+def closed(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+INTEGER = {"type": "integer"}
+PAIR = closed(a=INTEGER, b=INTEGER)
+TOOLS = {
+    "add": {"properties": {"a": INTEGER, "tags": {"type": "array", "uniqueItems": True}}, "required": ["a"]},
+    "tick": {},
+    "odd": {"properties": {"a": {"not": INTEGER}}},
+    "huge": {"properties": {"a": {"type": "array", "minItems": 10**9}}},
+}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "whole", "broken"),
+    [
+        (PAIR, '{\n  "b": 2,\n  "a": 1\n}\n', '{"a": 1}'),
+        (PAIR, '{"a":1,"b":2}', '{"a":1,"b":2} and so on'),
+        ({"type": "object", "required": ["a", "b"]}, '{"c": 3, "b": 2, "a": 1}', '{"b": 2}'),
+        ({"type": "object", "additionalProperties": PAIR}, '{"x": {"b": 2, "a": 1}}', '{"x": {"b": 2}}'),
+        ({"type": "array", "prefixItems": [PAIR]}, '[{"b": 2, "a": 1}]', '[{"b": 2}]'),
+        ({"anyOf": [closed(a=INTEGER, c=INTEGER), closed(c=INTEGER, d=INTEGER)]}, '{ "a": 1, "c": 2}', '{"c": 2}'),
+        ({"type": "number", "minimum": 0}, " 0.0000001", "-1e-7"),
+        ({"type": "number", "maximum": 10**4}, "1e3", "1e5"),
+        ({"type": "number"}, "1e999", "NaN"),
+        ({"type": "string", "maxLength": 2}, '"\\u00e9\\ud83d\\ude00"', '"abc"'),
+        ({"type": "string"}, '"\x7f"', '"\n"'),
+        (TextConstraint("regex", r"\d+-é"), "12-é", "12-"),
+        (TextConstraint("regex", "a+"), "a" * 5000, "a" * 5000 + "b"),
+        (TextConstraint("choice", ("a.b", "c")), "a.b", "axb"),
+        (TextConstraint("grammar", 'root ::= "(" root ")" | "x"'), "((x))", "((x)"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_fits_in_any_spelling_conforms_and_a_near_miss_does_not(constraint, whole, broken):
+    assert conforms(whole, constraint)
+    assert not conforms(broken, constraint)
+
+
+def test_what_the_check_cannot_follow_is_not_called_broken():
+    assert conforms(json.dumps("a" * 120_000), {"type": "string", "maxLength": 200_000})
+    assert conforms("<think>x", TextConstraint("grammar", 'start: <think> "x"'))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "fault"),
+    [
+        ("add", '{"tags": [], "why": "more than it asks for", "a": 1}', None),
+        ("add", '{"a": 1,}', "invalid_json"),
+        ("add", "", "invalid_json"),
+        ("add", "[" * 100_000, "invalid_json"),
+        ("subtract", '{"a": 1}', "unknown_tool"),
+        ("add", '{"a": "1"}', "schema"),
+        ("add", "{}", "schema"),
+        ("tick", "{}", None),
+        ("tick", "[]", "schema"),
+        ("odd", '{"a": "x"}', None),
+        pytest.param("huge", '{"a": []}', None, marks=pytest.mark.full),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_calls_fault(name, arguments, fault):
+    assert call_fault(TOOLS, name, arguments) == fault
