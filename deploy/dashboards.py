@@ -366,5 +366,20 @@ def truncation() -> Json:
             stacked=True,
         ),
     ]
-    rows = [what_to_change(), headline, where, why, lengths, tokenization, exact]
+    invalid = [
+        graph(
+            "Invalid tool calls",
+            "Whole calls that cannot be run. If one backend has more than the others, check how it was deployed.",
+            "ops",
+            {BACKEND_LEGEND + " {{kind}}": rate("invalid_calls_total", by=f"{BACKEND}, kind") + " > 0"},
+            stacked=True,
+        ),
+        graph(
+            "Replies that break their grammar",
+            "Requests with the notice `schema_broken`. The request log names the backend.",
+            "reqps",
+            {"{{model}}": rate("notices_total", 'notice="schema_broken"', "model")},
+        ),
+    ]
+    rows = [what_to_change(), headline, where, why, invalid, lengths, tokenization, exact]
     return dashboard("truncation", "truncation and tokenization", rows)

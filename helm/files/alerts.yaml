@@ -14,8 +14,8 @@ groups:
           runbook: >-
             The truncation dashboard's first row says what to change. If the model loops, set stop_loops and raise
             no limit. Otherwise, for configured_limit, raise the setting that `truncation.setting` names in the request
-            log. For context_window, raise the context length or have clients set trim_history.
-            For backend_limit, send such requests to another engine.
+            log. With no `setting`, have clients stream. For context_window, raise the context length or have clients
+            set trim_history. For backend_limit, send such requests to another type of engine.
 
       - alert: GatewayModelLoops
         expr: |
@@ -73,6 +73,23 @@ groups:
             The JSON is valid, but the grammar may have cut the value short. Request log lines with `fields_at_bound`
             name the key and the field. Have the caller raise or remove that maxLength or maxItems. If the size is
             meant to be fixed, an equal minLength or minItems says so.
+
+      - alert: GatewayInvalidCalls
+        # Not a ratio: a reply whose call is broken off does not finish in `tool_calls`, so there may be none of those.
+        expr: |
+          (sum by (namespace, job, model, backend) (increase(gateway_invalid_calls_total[10m])) >= 5)
+            > 0.05 * sum by (namespace, job, model, backend) (
+              increase(gateway_finish_reasons_total{finish_reason="tool_calls"}[10m])
+            )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} wrote {{ $value | humanize }} invalid tool calls for {{ $labels.model }} in 10 minutes."
+          runbook: >-
+            The truncation dashboard shows their kind, by backend. If one backend has them, or they began with a
+            rollout, run `gateway verify`, and compare its revision and quantization with the others'. For invalid_json
+            and schema, have the caller set `strict` on its tools: such a call is then written again under its schema.
+            For unknown_tool, check that the prompt and the history name only tools that the request has.
 
       - alert: GatewayReplicaQuarantined
         expr: max by (namespace, job, model, backend) (gateway_replicas{state="quarantined"}) > 0

@@ -66,6 +66,13 @@ def bounded(replies, at_bound, notice="schema_bound_reached"):
     return cuts(replies, 0, "request_limit", "text") | {series("notices_total", notice=notice): rising(at_bound)}
 
 
+def calls(replies, invalid, kind="schema", backend="a"):
+    return {
+        series("finish_reasons_total", backend=backend, finish_reason="tool_calls"): rising(replies),
+        series("invalid_calls_total", backend=backend, kind=kind): rising(invalid),
+    }
+
+
 def first_tokens(replies, slow):
     name = "time_to_first_token_seconds"
     buckets = {"1.0": replies - slow, "10.0": replies - slow, "30.0": replies, "+Inf": replies}
@@ -123,6 +130,18 @@ CASES = {
             "another notice": bounded(100, 50, "schema_relaxed"),
             "a small share": bounded(100, 4),
             "little traffic": bounded(4, 4),
+        },
+    ),
+    "GatewayInvalidCalls": (
+        {kind: calls(100, 6, kind) for kind in ("invalid_json", "unknown_tool", "schema")}
+        | {
+            "every call is broken off": calls(0, 1, "invalid_json"),
+            "a small backend beside a sound one": calls(10, 1) | calls(1000, 0, backend="b"),
+        },
+        {
+            "a small share": calls(100, 4),
+            "four calls": calls(0, 0) | {series("invalid_calls_total", backend="a"): f"{level(0, 22)} {level(4)}"},
+            "calls were cut": calls(50, 0) | cuts(100, 50, "request_limit", "tool_call"),
         },
     ),
     "GatewayReplicaQuarantined": (

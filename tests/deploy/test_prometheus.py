@@ -17,6 +17,7 @@ from tests.deploy.chart import CHART
 from tests.deploy.cluster import running
 from tests.support import needs
 from tests.support.process import Gateway, free_port, one_model, user, wait_until
+from tests.support.replies import tool
 from tests.support.retrieval import LONG, MINILM
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.scripted_pooler import ScriptedPooler
@@ -74,6 +75,9 @@ def send_mixed_traffic(gateway, engine, prometheus):
     gateway.chat(stop=",", response_format={"type": "json_object"})
     engine.say('["a"]')
     gateway.post(guided_json={"type": "array", "maxItems": 1})
+    gateway.post(guided_json={"type": "object"})
+    engine.say('<tool_call>\n{"name": "burn", "arguments": {}}\n</tool_call>')
+    gateway.post(tools=[tool("look")])
     engine.say("Hello.", status=429)
     assert gateway.post().status_code == 429
     engine.say(" la", ends=False)
