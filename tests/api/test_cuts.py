@@ -1,12 +1,17 @@
 """The cuts that are easy to miss, on each protocol, and the remedies that docs/truncation.md gives for them."""
 
-import json
+import sys
+from dataclasses import replace
 
 import pytest
+import yaml
 
-from tests.support.process import Gateway, one_model, stream_events, user, wait_until
+from tests.api.protocols import ask
+from tests.support.openai_spec import conforms
+from tests.support.process import Gateway, one_model, run_command, stream_events, user, wait_until
 from tests.support.replies import in_both_modes, notices_of, tool
 from tests.support.scripted import Script, ScriptedEngine
+from tests.support.tgi_server import TgiServer
 
 ITEMS = '{"items": [\n"plum", "pear", "fig", "lime"]}'
 LOOK = tool("look", at={"type": "string", "maxLength": 4})
@@ -22,31 +27,6 @@ def under(schema):
 def log_line_of(gateway, response):
     id_ = response.headers["x-request-id"]
     return wait_until(lambda: [line for line in gateway.events("request") if line["id"] == id_])[0]
-
-
-def ending_on(gateway, protocol, stream, limit=100, stop=()):
-    """The protocol's own reason, and the `truncation`."""
-    path, body = {
-        "chat": ("/v1/chat/completions", {"max_tokens": limit, "stop": stop}),
-        "completions": ("/v1/completions", {"prompt": "Hi", "max_tokens": limit, "stop": stop}),
-        "responses": ("/v1/responses", {"input": "Hi", "max_output_tokens": limit, "stop": stop}),
-        "messages": ("/v1/messages", {"messages": user("Hi"), "max_tokens": limit, "stop_sequences": stop}),
-        "tgi": ("/", {"inputs": "Hi", "parameters": {"max_new_tokens": limit, "stop": stop, "details": True}}),
-    }[protocol]
-    response = gateway.post(path, **body, stream=stream)
-    assert response.status_code == 200, response.text
-    events = [json.loads(line[5:]) for line in response.text.splitlines() if line.startswith("data: {")]
-    last = events[-1] if stream else response.json()
-    if protocol == "responses":
-        last = last.get("response", last)
-        return last["status"], (last["incomplete_details"] or {}).get("truncation")
-    if protocol == "messages":
-        last = events[-2]["delta"] if stream else last
-        return last["stop_reason"], last.get("truncation")
-    if protocol == "tgi":
-        last = last if stream else last[0]
-        return last["details"]["finish_reason"], last.get("truncation")
-    return last["choices"][0]["finish_reason"], last["choices"][0].get("truncation")
 
 
 @pytest.fixture(scope="module")
@@ -70,11 +50,69 @@ def alone(tmp_path_factory):
 def test_each_protocol_tells_that_json_is_unfinished(alone, protocol, stopped, limited, stream):
     gateway, engine = alone
     engine.say(ITEMS)
-    reason, truncation = ending_on(gateway, protocol, stream, stop=["\n"])
-    assert (reason, truncation["cause"], truncation["cut"]) == (stopped, "stop_string", "json")
-    cut = {"cause": "request_limit", "cut": "json", "limit": 16}
-    assert ending_on(gateway, protocol, stream, limit=16) == (limited, cut)
-    assert ending_on(gateway, protocol, stream)[1] is None
+    reply = ask(gateway, protocol, stream, stop=["\n"])
+    assert (reply.reason, *reply.cut) == (stopped, "stop_string", "json")
+    reply = ask(gateway, protocol, stream, limit=16)
+    assert (reply.reason, reply.truncation) == (limited, {"cause": "request_limit", "cut": "json", "limit": 16})
+    assert ask(gateway, protocol, stream).truncation is None
+
+
+def test_responses_blames_max_output_tokens_only_where_a_limit_cut(gateway, engine):
+    engine.say(ITEMS)
+    limited = gateway.post("/v1/responses", input="Hi", max_output_tokens=16).json()
+    stopped = gateway.post("/v1/responses", input="Hi", stop=["\n"]).json()
+    assert limited["incomplete_details"]["reason"] == "max_output_tokens"
+    assert (stopped["status"], list(stopped["incomplete_details"])) == ("incomplete", ["truncation"])
+    conforms(stopped, "Response")
+
+
+@pytest.mark.parametrize(
+    ("constraint", "said", "stop", "is_cut"),
+    [
+        ({"guided_regex": r"\d+-\d+"}, "555-0100", "-", True),
+        ({"guided_regex": "[a-z\n]+"}, "plum\npear", "\n", False),
+        ({"guided_choice": ["New York", "Rome"]}, "New York", " ", True),
+        ({"guided_choice": ["New York", "New"]}, "New York", " ", True),
+        ({"guided_choice": ["New York", "Rome"]}, "Rome", " ", False),
+        ({"guided_grammar": 'root ::= "(" [a-z ]+ ")"'}, "(plum pear)", " ", True),
+    ],
+)
+def test_a_stop_that_breaks_a_text_constraint_is_a_cut(gateway, engine, constraint, said, stop, is_cut):
+    engine.say(said)
+    reply = in_both_modes(gateway, **constraint, stop=[stop])
+    cut = {"cause": "stop_string", "cut": "text", "limit": reply["usage"]["completion_tokens"]}
+    assert (reply["text"], reply["truncation"]) == (said.partition(stop)[0], cut if is_cut else None)
+    assert notices_of(gateway.post(**constraint, stop=[stop])) == ""
+    assert in_both_modes(gateway, **constraint)["text"] == said
+
+
+def test_the_models_own_end_token_cuts_nothing_though_the_request_names_it(gateway, engine):
+    engine.say('{"items": [')
+    body = under({"type": "object"}) | {"stop_token_ids": [engine.end_id]}
+    assert in_both_modes(gateway, **body)["truncation"] is None
+    assert notices_of(gateway.post(**body)) == "schema_broken"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_cached_tokens_are_left_out_if_the_engine_is_left_before_it_tells(gateway, engine, stream):
+    def cached(**body):
+        return log_line_of(gateway, gateway.post(stream=stream, **body))["cached_tokens"]
+
+    engine.say(COUNTING, cached_tokens=16)
+    assert (cached(), cached(stop=["3"])) == (16, None)
+    engine.say(COUNTING, cached_tokens=0)
+    assert cached() == 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cached", [None, 0])
+def test_verify_names_the_flag_for_cached_tokens(start_engine, tmp_path, cached):
+    engine = start_engine()
+    script_for = engine._script_for
+    engine._script_for = lambda *request: replace(script_for(*request), cached_tokens=cached)
+    (tmp_path / "gateway.yaml").write_text(yaml.safe_dump(one_model(engine.backend())))
+    result = run_command("verify", "--config", tmp_path / "gateway.yaml")
+    assert (result.returncode, "--enable-prompt-tokens-details" in result.stdout) == (0, cached is None)
 
 
 def test_a_stop_inside_a_schemas_json_is_counted_and_dropping_it_mends_the_reply(gateway, engine):
@@ -122,16 +160,16 @@ def test_json_that_the_request_began_is_json(gateway, engine):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_value_at_its_bound_is_told_counted_and_logged_and_a_wider_bound_mends_it(gateway, engine, stream):
-    def ask(most):
+    def bounded(most):
         schema = {"type": "object", "properties": {"title": {"type": "string", "maxLength": most}}}
         return gateway.post(**under(schema), stream=stream)
 
     engine.say('{"title": "Invoice from Acme (2"}')
     before = gateway.metric("gateway_notices_total", notice="schema_bound_reached")
-    assert "schema_bound_reached" in notices_of(response := ask(20))
+    assert "schema_bound_reached" in notices_of(response := bounded(20))
     assert log_line_of(gateway, response)["fields_at_bound"] == ["$.title"]
     assert gateway.metric("gateway_notices_total", notice="schema_bound_reached") == before + 1
-    assert "schema_bound_reached" not in notices_of(ask(200))
+    assert "schema_bound_reached" not in notices_of(bounded(200))
 
 
 def test_a_forced_calls_value_at_its_bound_is_told(gateway, engine):
@@ -179,6 +217,36 @@ def test_reasoning_that_takes_the_whole_limit_is_mended_by_a_limit_of_its_own(st
     assert in_both_modes(gateway, max_tokens=40)["truncation"]["cut"] == "reasoning"
     reply = in_both_modes(gateway, model="mended", max_tokens=40)
     assert (reply["text"], reply["truncation"]) == ("Twenty.", None)
+    stopped = in_both_modes(gateway, stop_token_ids=engine.encode("7"))["truncation"]
+    assert (stopped["cause"], stopped["cut"]) == ("stop_token", "reasoning")
+    assert gateway.metric("gateway_truncation_diagnoses_total", diagnosis="stop_token") == 2
+
+
+@pytest.mark.full
+def test_a_backends_limit_is_mended_by_asking_for_less_or_by_another_type_of_backend(start_engine, start_gateway):
+    body = under({"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]})
+    long = '{"a":"' + " ".join(map(str, range(400))) + '"}'
+    with TgiServer() as tgi:
+        config = one_model(tgi.backend())
+        config["models"] += one_model((engine := start_engine()).backend(), name="other")["models"]
+        gateway = start_gateway(config)
+        gateway.wait_for_states("ready", "ready")
+        tgi.script = engine.script = Script(long)
+        assert in_both_modes(gateway, **body)["truncation"] == {"cause": "backend_limit", "cut": "json", "limit": 1024}
+        assert in_both_modes(gateway, **body, model="other")["text"] == long
+        tgi.say('{"a":"0 1 2"}')
+        assert in_both_modes(gateway, **body)["truncation"] is None
+
+
+@pytest.mark.full
+def test_the_memory_limit_names_no_setting_and_streaming_mends_it(start_engine, start_gateway):
+    """With a smaller limit, since filling the real one takes 128 MiB of logprobs."""
+    code = "import gateway.cli, gateway.pipeline.resolve as r; r.MAX_REQUEST_BYTES = 1500; gateway.cli.main()"
+    (engine := start_engine()).say(COUNTING)
+    gateway = start_gateway(one_model(engine.backend()), command=[sys.executable, "-c", code])
+    assert ask(gateway, "chat", False).truncation == {"cause": "configured_limit", "cut": "text", "limit": 10}
+    streamed = ask(gateway, "chat", True)
+    assert (streamed.reason, streamed.truncation) == ("stop", None)
 
 
 def test_a_full_context_is_mended_by_trimming(gateway, engine):
@@ -220,14 +288,14 @@ def reloading(tmp_path_factory):
 def test_a_cut_names_its_setting_and_raising_that_one_mends_it(reloading, model, low, setting):
     gateway, engine = reloading
 
-    def ask(stream, **limits):
+    def limited(stream, **limits):
         reloads = len(gateway.events("reloaded"))
         gateway.write_config(_limited(engine, **limits))
         gateway.wait_for_event("reloaded", count=reloads + 1)
         return wait_until(lambda: (reply := gateway.post(model=model, stream=stream)).status_code != 503 and reply)
 
     engine.say(COUNTING)
-    response = ask(True, **low)
+    response = limited(True, **low)
     assert stream_events(response)[-2]["choices"][0]["truncation"]["setting"] == setting
     assert log_line_of(gateway, response)["truncation"]["setting"] == setting
-    assert ask(False).json()["choices"][0]["message"]["content"] == COUNTING
+    assert limited(False).json()["choices"][0]["message"]["content"] == COUNTING
