@@ -11,6 +11,14 @@ _SPACES = str.maketrans("\n\r\t", "   ")  # models write these raw in strings
 _read = msgspec.json.Decoder(msgspec.Raw).decode
 
 
+def is_whole_json(text: str) -> bool:
+    try:
+        _read(text)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
 def ends_inside_json(text: str) -> bool:
     """Bare, after some prose, or in a code fence."""
     if fences := list(_FENCE.finditer(text)):
