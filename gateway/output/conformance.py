@@ -1,6 +1,6 @@
 """Whether a finished answer or call fits its schema or grammar. The work grows with the text, so it needs a thread."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import cache
@@ -20,11 +20,23 @@ from gateway.grammar.relaxing import beyond_every_grammar, relaxed
 from gateway.grammar.schemas import for_guidance, guidance_source
 from gateway.grammar.trial import first_problem
 from gateway.types.generation import Constraint, Sampling, Schema, TextConstraint
-from gateway.types.update import CallFault
+from gateway.types.update import CallArguments, CallFault, CallStart, Part, Truncation
 
 _STEP_BYTES = 512  # llguidance lets no other thread run while it reads
 # With no exponent, which a grammar for a range of numbers lacks.
 _read = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(format(Decimal(repr(float(text))), "f"))).decode
+
+
+def whole_calls(parts: Sequence[Part], truncation: Truncation | None) -> list[tuple[str, str]]:
+    """The name and arguments of each call of a reply, but for one that was cut."""
+    calls: dict[int, tuple[str, list[str]]] = {}
+    for part in parts:
+        if isinstance(part, CallStart):
+            calls[part.index] = part.name, []
+        elif isinstance(part, CallArguments) and part.index in calls:
+            calls[part.index][1].append(part.text)
+    found = [(name, "".join(pieces)) for name, pieces in calls.values()]
+    return found[:-1] if truncation and truncation.cut == "tool_call" else found
 
 
 def call_fault(tools: Mapping[str, Schema], name: str, arguments: str) -> CallFault | None:
@@ -35,11 +47,15 @@ def call_fault(tools: Mapping[str, Schema], name: str, arguments: str) -> CallFa
         return "invalid_json"
     if name not in tools:
         return "unknown_tool"
-    schema = relaxed({"type": "object"} | tools[name], beyond_every_grammar)
-    with suppress(OSError, RuntimeError):  # a schema that cannot be tried says nothing against the call
-        if not first_problem([for_guidance(schema)]) and not conforms(arguments, schema):
-            return "schema"
-    return None
+    return "schema" if breaks_schema(arguments, {"type": "object"} | tools[name]) else None
+
+
+def breaks_schema(text: str, schema: Schema) -> bool:
+    """For a schema that has had no trial yet. One that no grammar can enforce says nothing against the text."""
+    with suppress(OSError, RuntimeError):
+        schema = relaxed(schema, beyond_every_grammar)
+        return not (first_problem([for_guidance(schema)]) or conforms(text, schema))
+    return False
 
 
 def conforms(text: str, constraint: Constraint) -> bool:

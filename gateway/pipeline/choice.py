@@ -10,7 +10,7 @@ from gateway.access.caller import Caller
 from gateway.fleet.served import ChatModel
 from gateway.formats.parse_options import ParseOptions
 from gateway.output.bounds import fields_at_bound
-from gateway.output.conformance import call_fault, conforms
+from gateway.output.conformance import call_fault, conforms, whole_calls
 from gateway.output.processor import OutputProcessor
 from gateway.pipeline.plan import Choice
 from gateway.pipeline.turns.finding import History
@@ -19,18 +19,7 @@ from gateway.routing.failover import FailoverStream
 from gateway.routing.request import GenerationRequest
 from gateway.routing.slot import Slot
 from gateway.types.generation import Constraint, Delta, TextConstraint
-from gateway.types.update import (
-    CallArguments,
-    CallStart,
-    Cut,
-    Finish,
-    Part,
-    Reasoning,
-    ReplyTokens,
-    Text,
-    Truncation,
-    Update,
-)
+from gateway.types.update import Cut, Finish, Part, Reasoning, ReplyTokens, Text, Truncation, Update
 
 Deliver = Callable[[Update], Awaitable[None]]
 _INLINE_TOKENS = 4096
@@ -216,8 +205,8 @@ class ChoiceWriter:
     async def _count_invalid_calls(self, parts: list[Part], truncation: Truncation | None) -> None:
         assert self._stream is not None
         job = self._choice.request.job
-        tools, calls = {name: job.schema_of(name) for name in job.tools}, _calls_in(parts)
-        for name, arguments in calls[:-1] if truncation and truncation.cut == "tool_call" else calls:
+        tools = {name: job.schema_of(name) for name in job.tools}
+        for name, arguments in whole_calls(parts, truncation):
             if fault := await self._caller.run(partial(call_fault, tools, name, arguments)):
                 self._stream.replica.metrics.invalid_calls[fault].inc()
 
@@ -227,14 +216,3 @@ class ChoiceWriter:
         record.usage.reasoning_tokens += finish.reasoning_tokens
         record.count_finish(finish, self._spent, metrics)
         metrics.budget_used.observe(min(1, self._spent / self._stream.budget.tokens))
-
-
-def _calls_in(parts: list[Part]) -> list[tuple[str, str]]:
-    """Each one's name and arguments."""
-    calls: dict[int, tuple[str, list[str]]] = {}
-    for part in parts:
-        if isinstance(part, CallStart):
-            calls[part.index] = part.name, []
-        elif isinstance(part, CallArguments):
-            calls[part.index][1].append(part.text)
-    return [(name, "".join(pieces)) for name, pieces in calls.values()]

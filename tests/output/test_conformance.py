@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gateway.output.conformance import call_fault, conforms
+from gateway.output.conformance import breaks_schema, call_fault, conforms
 from gateway.types.generation import TextConstraint
 
 
@@ -44,6 +44,13 @@ TOOLS = {
 def test_what_fits_in_any_spelling_conforms_and_a_near_miss_does_not(constraint, whole, broken):
     assert conforms(whole, constraint)
     assert not conforms(broken, constraint)
+
+
+@pytest.mark.full
+def test_a_schema_that_would_crash_the_compiler_is_not_compiled_here():
+    chain = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(20_000)} | {"20000": INTEGER}
+    assert not breaks_schema('"a"', {"$ref": "#/$defs/0", "$defs": chain})
+    assert breaks_schema('"a"', {"$ref": "#/$defs/19999", "$defs": {"19999": chain["19999"], "20000": INTEGER}})
 
 
 def test_what_the_check_cannot_follow_is_not_called_broken():
