@@ -135,6 +135,14 @@ def test_a_cut_is_explained_and_counted(gateway, host, stream, asked, chunks, re
     assert gateway.metric("gateway_truncations_total", backend="upstream") == before + 1
 
 
+def test_a_call_of_an_unknown_tool_is_counted(gateway, host):
+    labels = {"backend": "upstream", "kind": "unknown_tool"}
+    host.chunks = [call(0, "one", name="burn"), *CALLS[1:], delta("tool_calls")]
+    before = gateway.metric("gateway_invalid_calls_total", **labels)
+    assert gateway.post(model="hosted", tools=[TOOL]).status_code == 200
+    assert gateway.metric("gateway_invalid_calls_total", **labels) == before + 1
+
+
 def test_an_answer_that_breaks_its_schema_has_a_notice(gateway, host):
     for text, notices in (('{"a": 1}', []), ('{"a": "1"}', ["schema_broken"])):
         host.chunks = [delta("stop", content=text)]

@@ -15,7 +15,7 @@ from gateway.backends.base import BackendError, BusyError, RejectedError, Stalle
 from gateway.backends.http import Call, NoRouteError, StreamEndedError
 from gateway.fleet.hosted import BACKEND, HostedModel
 from gateway.fleet.names import Target
-from gateway.formats.grammar import conforms
+from gateway.output.conformance import breaks_schema, call_fault, whole_calls
 from gateway.pipeline.choice import Deliver
 from gateway.pipeline.hosted.reply import Chunk, HostedChoice, ReportedUsage
 from gateway.pipeline.hosted.request import Json, request_for
@@ -203,9 +203,12 @@ def _endings(choices: list[HostedChoice], job: ResolvedJob, model: HostedModel, 
             schema is not None
             and finish.reason == "stop"
             and not finish.truncation
-            and not conforms(choice.text, schema)
+            and breaks_schema(choice.text, schema)
         ):
             record.notify("schema_broken")
+        for name, arguments in whole_calls(choice.parts, finish.truncation):
+            if fault := call_fault({tool: job.schema_of(tool) for tool in job.tools}, name, arguments):
+                model.metrics.invalid_calls[fault].inc()
         record.count_finish(finish, tokens, model.metrics)
         parts, logprobs = ([], choice.logprobs and []) if job.streamed else (choice.parts, choice.logprobs)
         endings.append(Update(choice.index, parts, [], logprobs, finish))
