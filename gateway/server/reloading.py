@@ -121,4 +121,5 @@ def _fixed_settings(config: Config) -> dict[str, object]:
         "responses": replace(config.responses, store=False),
         "turns": replace(config.turns, keep=False),
         "redis_url": config.redis_url,
+        "quota_file": config.quota_file,
     }

@@ -32,4 +32,6 @@ def openai_error(error: ApiError) -> tuple[int, Json]:
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    if error.code == "insufficient_quota":  # OpenAI has it as the type too
+        kind = error.code
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
