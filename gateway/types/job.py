@@ -62,6 +62,7 @@ class Job(JobOptions, frozen=True, kw_only=True):
     model: str
     preferred_model: str | None = None  # which side of a split, if `model` still leads to it
     settings: SamplingSettings = SamplingSettings()
+    given: tuple[str, ...] = ()  # the parameters that the request named, which `defaults` leave alone
     stop_loops: bool | None = None  # None: as the model is configured
     priority: int | None = None  # None: the key's
     includes_reasoning: bool = True  # if not, the model still reasons

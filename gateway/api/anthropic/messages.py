@@ -109,6 +109,7 @@ class CountRequest(GenerationBody, kw_only=True):
             max_tokens=1 if self.max_tokens == 0 else self.max_tokens,
             stop_strings=tuple(filter(None, self.stop_sequences or ())),
             stop_loops=self.stop_loops,
+            given=self.given,
             streamed=self.stream,
             tool_choice=tool_choice,
             loaded_tools=loaded_tools,

@@ -3,6 +3,7 @@
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gateway.api.http.parsing import Body, Json, convert, require_shallow
 from gateway.api.http.unread import ReadAs, ReadIf, where
@@ -120,7 +121,8 @@ class ResponseRequest(Parameters, kw_only=True):
             prompt_parameter="input",
             schema_parameter="text.format",
         )
-        return self.extend(job)
+        job = self.extend(job)
+        return replace(job, given=(*job.given, "response_format")) if self.text and self.text.get("format") else job
 
     def echoed_fields(self, toolset: Toolset) -> Json:
         """The fields of the request that its response repeats."""

@@ -71,6 +71,7 @@ class VllmParameters(GenerationBody, kw_only=True):
             skips_special_tokens=self.skip_special_tokens,
             stop_loops=False if self.ignore_eos and job.stop_loops is None else job.stop_loops,
             priority=self.priority,
+            given=self.given,
             schema_parameter=parameter,
         )
 

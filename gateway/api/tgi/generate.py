@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from gateway.api.http.parsing import Json, convert
+from gateway.api.http.parsing import Json, convert, without_nulls
 from gateway.api.http.unread import ReadAs, ReadIf, where
 from gateway.api.protocol import GenerationBody, Reply
 from gateway.api.shapes import Alternatives, StopStrings, read_tgi_schema
@@ -112,6 +112,7 @@ class GenerateRequest(GenerationBody, kw_only=True):
                 **given.constraint(),
             ),
             max_tokens=given.max_new_tokens,
+            given=tuple(without_nulls(self.parameters or {}).keys() & _Parameters.__struct_fields__),
             choices_per_prompt=choices,
             stop_strings=tuple(filter(None, given.stop or ())),
             streamed=self.is_streamed,
