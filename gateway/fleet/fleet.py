@@ -60,7 +60,7 @@ class Fleet:
 
     def require_one_vocabulary(self, target: Target, parameter: str) -> None:
         """The client of a split cannot know which model will read its ids."""
-        if (alias := target.alias) and len(set(map(self._vocabulary_of, self.names.targets(alias.name)))) > 1:
+        if (alias := target.alias) and len(set(map(self._vocabulary_of, self.names.sides_of(alias)))) > 1:
             problem = f"has token ids, and `{alias.name}` leads to models with different vocabularies. Name one of them"
             raise invalid(parameter, problem)
 

@@ -29,8 +29,7 @@ def require_alike_targets(
     """An alias's models must have one task. Embedders must give the same vectors, or searches would silently fail."""
     by_name = {name: config for config in configs for name in config.served_names}
     for alias in aliases:
-        weighted = (name for name, weight in alias.weights.items() if weight)
-        first, *others = (by_name[name] for name in (*weighted, *alias.fallbacks))
+        first, *others = (by_name[name] for name in (*alias.sides, *alias.fallbacks))
         for other in others:
             both = f"the alias {alias.name} leads to {first.name} and to {other.name}"
             if tasks[first.name] != tasks[other.name]:
