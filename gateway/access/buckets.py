@@ -10,9 +10,8 @@ from typing import Protocol
 
 from prometheus_client import Counter
 
-from gateway.access.redis import PREFIX, RedisDownError, RedisScripts
+from gateway.access.redis import LIMIT_TIMEOUT_SECONDS, PREFIX, RedisDownError, RedisScripts
 
-_REDIS_TIMEOUT_SECONDS = 0.5
 _SPEND_SQL = """
 INSERT INTO buckets VALUES (:name, :now + :cost)
 ON CONFLICT (name) DO UPDATE SET full_at = max(full_at, :now) + :cost
@@ -82,7 +81,7 @@ class RedisBuckets:
     """While Redis does not answer, each gateway enforces the limits alone, with `fallback`."""
 
     def __init__(self, url: str, fallback: Buckets, failures: Counter) -> None:
-        self._redis = RedisScripts(url, _REDIS_TIMEOUT_SECONDS, failures)
+        self._redis = RedisScripts(url, LIMIT_TIMEOUT_SECONDS, failures)
         self._fallback = fallback
         self._spending: set[asyncio.Task[tuple[bool, float]]] = set()
 

@@ -1,4 +1,4 @@
-"""Who sent a request, and what it is charged: its key's requests and tokens a minute, with OpenAI's headers."""
+"""Who sent a request, and what it is charged: its key's limits for a minute, with OpenAI's headers, and its quotas."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +9,8 @@ from msgspec import Struct, field
 from gateway.access.buckets import Buckets, MemoryBuckets
 from gateway.access.executor import FairExecutor
 from gateway.access.held_bytes import HeldBytes
+from gateway.access.quota_file import QuotaFile, default_path
+from gateway.access.quotas import Quotas
 from gateway.access.sealed_store import SealedStore
 from gateway.config.schema import KeyConfig, ServerConfig
 from gateway.telemetry.metrics import Metrics
@@ -27,8 +29,10 @@ _HOLDING_STEP = 2**16  # a request takes room in such steps, so that a growing r
 class KeyLimitError(ApiError):
     """The key has used up its allowance, whichever model it asks."""
 
-    def __init__(self, message: str, headers: dict[str, str], limit: Refusal) -> None:
-        super().__init__(429, "rate_limit_exceeded", message, headers=headers, refusal=limit)
+    def __init__(
+        self, message: str, headers: dict[str, str], limit: Refusal, code: str = "rate_limit_exceeded"
+    ) -> None:
+        super().__init__(429, code, message, headers=headers, refusal=limit)
 
 
 class Resources(Struct, frozen=True):
@@ -38,6 +42,7 @@ class Resources(Struct, frozen=True):
     buckets: Buckets = field(default_factory=MemoryBuckets)
     held: HeldBytes = field(default_factory=lambda: HeldBytes(ServerConfig().max_held_bytes))
     cache_scopes: set[str] = set()  # of all keys
+    quotas: Quotas = field(default_factory=lambda: Quotas(QuotaFile(default_path())))
     turns: SealedStore | None = None
     executor: FairExecutor = field(default_factory=FairExecutor)
 
@@ -49,7 +54,7 @@ class Caller:
         self.key, self.record, self.shared = key, record, shared
         if key:
             record.key, record.priority = key.name, key.priority
-        self._is_charged, self._reserved = False, 0
+        self._is_charged, self._reserved, self._owes_quota = False, 0, False
         self.held_bytes = self._unused = 0
 
     @property
@@ -99,6 +104,8 @@ class Caller:
             await self._spend("requests", 1, self.key.requests_per_minute)
 
     async def reserve_tokens(self, tokens: int) -> None:
+        if self.key and (self.key.tokens_per_day or self.key.tokens_per_month):
+            await self._require_quota(self.key)
         if self.key and (limit := self.key.tokens_per_minute):
             if tokens > limit:
                 message = f"This prompt has {tokens} tokens, and this key may use {limit} a minute."
@@ -109,17 +116,43 @@ class Caller:
 
     async def settle(self) -> None:
         """Charges the tokens used beyond those reserved, or refunds a prompt that no model read."""
+        if self._owes_quota and self.key:
+            self._owes_quota, usage = False, self.record.usage
+            await self.shared.quotas.charge(self.key.name, usage.prompt_tokens + usage.completion_tokens)
         if self.key and (limit := self.key.tokens_per_minute) and (reserved := self._reserved):
             self._reserved, usage = 0, self.record.usage
             self.shared.metrics.reserved.dec(reserved)
             if owed := usage.prompt_tokens + usage.completion_tokens - reserved:
                 await self.shared.buckets.spend(self._bucket("tokens", limit), owed * _MINUTE / limit, _NO_CEILING)
 
+    async def standing(self) -> dict[str, dict[str, object] | None]:
+        """Each limit of the key with what is left of it, or None where it has none. To ask costs nothing."""
+        limits: dict[str, dict[str, object] | None] = {"tokens_per_day": None, "tokens_per_month": None}
+        for unit in ("requests", "tokens"):
+            limits[setting := f"{unit}_per_minute"] = None
+            if limit := getattr(self.key, setting, None):
+                _, debt = await self.shared.buckets.spend(self._bucket(unit, limit), 0, _NO_CEILING)
+                limits[setting] = {"limit": limit, "remaining": _remaining(debt, limit)}
+        if self.key and self.key.has_quota:
+            for setting, limit, used, resets in await self.shared.quotas.of(self.key):
+                limits[setting] = {"limit": limit, "used": used, "remaining": max(0, limit - used), "resets": resets}
+        return limits
+
+    async def _require_quota(self, key: KeyConfig) -> None:
+        for setting, limit, used, resets in await self.shared.quotas.of(key):
+            if used >= limit:
+                period = setting.removeprefix("tokens_per_")
+                message = (
+                    f"This key has used its {limit} tokens a {period}. It has more on {resets:%Y-%m-%d} at 00:00 UTC."
+                )
+                raise KeyLimitError(message, {"x-should-retry": "false"}, setting, "insufficient_quota")
+        self._owes_quota = True
+
     async def _spend(self, unit: Literal["requests", "tokens"], amount: int, limit: int) -> None:
         cost, headers = amount * _MINUTE / limit, self.record.headers
         spent, debt = await self.shared.buckets.spend(self._bucket(unit, limit), cost, _FULL_DEBT)
         headers[f"x-ratelimit-limit-{unit}"] = str(limit)
-        headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, int((_FULL_DEBT - debt) * limit / _MINUTE)))
+        headers[f"x-ratelimit-remaining-{unit}"] = str(_remaining(debt, limit))
         headers[f"x-ratelimit-reset-{unit}"] = f"{debt:.3f}s"
         if not spent:
             message, wait = f"This key has used its {limit} {unit} a minute.", retry_after(debt + cost - _MINUTE)
@@ -128,6 +161,10 @@ class Caller:
     def _bucket(self, unit: str, limit: int) -> str:
         """A debt is in seconds at one rate, so a new limit needs a new bucket."""
         return f"{unit}:{limit}:{self.record.key}"
+
+
+def _remaining(debt: float, limit: int) -> int:
+    return max(0, int((_FULL_DEBT - debt) * limit / _MINUTE))
 
 
 def _within(deadline: Deadline, work: Callable[[], T]) -> T:

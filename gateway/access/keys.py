@@ -62,7 +62,15 @@ class Keyring(Struct, frozen=True):
         return matches[0]
 
     def may_read_usage(self, headers: Mapping[bytes, bytes]) -> bool:
-        return self.is_open or any(_reads_usage(self.keys[each]) for each in _offered(headers) if each in self.keys)
+        return self.is_open or any(_reads_usage(key) and not key.has_expired for key in self.known(headers))
+
+    def known(self, headers: Mapping[bytes, bytes]) -> list[KeyConfig]:
+        """The entries of the keys in the headers, whatever they may do."""
+        return [self.keys[digest] for digest in _offered(headers) if digest in self.keys]
+
+
+def expired(key: KeyConfig) -> ApiError:
+    return _unauthorized(f"The API key expired on {key.expires:%Y-%m-%d at %H:%M:%S} UTC.", "expired_api_key")
 
 
 def _offered(headers: Mapping[bytes, bytes]) -> list[bytes]:
@@ -84,6 +92,9 @@ def _common_rights(old: KeyConfig, new: KeyConfig) -> KeyConfig | None:
         admin=old.admin and new.admin,
         requests_per_minute=min(filter(None, (old.requests_per_minute, new.requests_per_minute)), default=None),
         tokens_per_minute=min(filter(None, (old.tokens_per_minute, new.tokens_per_minute)), default=None),
+        tokens_per_day=min(filter(None, (old.tokens_per_day, new.tokens_per_day)), default=None),
+        tokens_per_month=min(filter(None, (old.tokens_per_month, new.tokens_per_month)), default=None),
+        expires=min(filter(None, (old.expires, new.expires)), default=None),
         priority=max(old.priority, new.priority),
         cache_group=old.cache_group if old.cache_group == new.cache_group else None,
     )
@@ -107,5 +118,5 @@ def _keys_in(path: str, content: bytes, problems: list[str]) -> list[str]:
     return secrets
 
 
-def _unauthorized(message: str) -> ApiError:
-    return ApiError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
+def _unauthorized(message: str, code: str = "invalid_api_key") -> ApiError:
+    return ApiError(401, code, message, headers={"www-authenticate": "Bearer"})

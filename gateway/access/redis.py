@@ -11,6 +11,7 @@ from gateway.telemetry.logs import log
 from gateway.types.errors import SetupError
 
 PREFIX = "verbatim-gateway:"
+LIMIT_TIMEOUT_SECONDS = 0.5  # a request waits this long for its key's limits
 _PAUSE_SECONDS = _CHECK_SECONDS = 2
 _NOT_AN_ADDRESS = "redis_url: not an address such as redis://host:6379/0"
 # Every command that the gateway's scripts use, in an order that leaves nothing behind. `K` stands for a key.

@@ -23,6 +23,7 @@ from gateway.api.http.parsing import Body, Json
 from gateway.api.http.wire import ErrorFormat, error_body, openai_error
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
+from gateway.api.openai.key import get_key
 from gateway.api.openai.models import get_model, list_models
 from gateway.api.openai.response_routes import (
     count_input_tokens,
@@ -71,6 +72,7 @@ def _keyed_routes(fleet: Fleet, frontend: Frontend, storage: ResponseStorage) ->
         post("/v2/rerank", "The same, for Cohere's v2 client", RerankRequest),
         Route("GET", "/v1/models", "The models and aliases that the key may use", partial(list_models, fleet)),
         Route("GET", "/v1/models/{name:path}", "One model", partial(get_model, fleet)),
+        Route("GET", "/v1/key", "The caller's own limits and use", partial(get_key, fleet)),
         counting("/tokenize", "The tokens that a model gets for a request", TokenizeRequest, _tokenize),
         counting("/detokenize", "The text of token ids", DetokenizeRequest, detokenize),
         Route("GET", "/tokenizer_info", "A model's special tokens and chat template", partial(tokenizer_info, fleet)),
@@ -93,9 +95,10 @@ def _keyed_routes(fleet: Fleet, frontend: Frontend, storage: ResponseStorage) ->
 def create_api(fleet: Fleet, frontend: Frontend, storage: ResponseStorage) -> ASGIApp:
     origins = listed_origins(frontend.config)
     keyed = [_handler_for(route, frontend) for route in _keyed_routes(fleet, frontend, storage)]
+    respond = partial(_error_response, frontend)
     app = Litestar(
         [*keyed, *health_routes(fleet, frontend, fleet.metrics), ui_routes(), openapi_route],
-        exception_handlers={Exception: _error_response, HTTPException: _error_response},
+        exception_handlers={Exception: respond, HTTPException: respond},
         cors_config=CORSConfig(allow_origins=origins, expose_headers=["*"]) if origins else None,
         openapi_config=None,
         logging_config=None,
@@ -123,10 +126,11 @@ def _handler_for(route: Route, frontend: Frontend) -> ASGIRouteHandler | HTTPRou
     async def give_serve() -> ASGIApp:
         return serve
 
+    paths = list({route.path: None, route.path.replace("/v1/", "/"): None})  # a base URL for LiteLLM has no /v1
     if route.method == "POST":
-        return asgi(route.path, body=route.body, summary=route.summary, copy_scope=False)(serve)
+        return asgi(paths, body=route.body, summary=route.summary, copy_scope=False)(serve)
     # Litestar's ASGI routes cannot have a parameter in their path.
-    return HTTPRouteHandler(route.path, http_method=route.method, summary=route.summary, status_code=200)(give_serve)
+    return HTTPRouteHandler(paths, http_method=route.method, summary=route.summary, status_code=200)(give_serve)
 
 
 async def _tokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> object:
@@ -134,11 +138,12 @@ async def _tokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> object:
     return await (tokenize_inputs if is_tgis else tokenize)(fleet, exchange, caller)
 
 
-def _error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Json]:
-    if isinstance(error, HTTPException) and error.status_code == 404:
-        error = _unknown_url(request)
-    elif isinstance(error, HTTPException) and error.status_code < 500:
-        error = ApiError(error.status_code, "invalid_request", error.detail, headers=error.headers)
+def _error_response(frontend: Frontend, request: Request[Any, Any, Any], error: Exception) -> Response[Json]:
+    if isinstance(error, HTTPException) and error.status_code < 500:
+        refusal = ApiError(error.status_code, "invalid_request", error.detail, headers=error.headers)
+        error = _unknown_url(request) if error.status_code == 404 else refusal
+        path, headers = request.scope["path"], dict(request.scope["headers"])
+        error.headers["x-request-id"] = frontend.log_unrouted(path, headers, error)
     elif not isinstance(error, ApiError):
         log_internal_error(error)
         error = internal_error()
@@ -151,5 +156,5 @@ def _unknown_url(request: Request[Any, Any, Any]) -> ApiError:
         known = [route.path[3:] for route in request.app.routes if route.path[:4] == "/v1/" and "{" not in route.path]
         hint = f"Under /v1 are {', '.join(known[:-1])} and {known[-1]}."
     else:
-        hint = "The OpenAI SDK's base URL ends in /v1, and the page for a browser is /ui."
+        hint = "/openapi.json lists the routes, and the page for a browser is /ui."
     return ApiError(404, "unknown_url", f"There is no route {path[:200]}. {hint}")

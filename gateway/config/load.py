@@ -1,19 +1,22 @@
 """Reads a configuration file, with errors that name the place and the fix."""
 
-import difflib
 import os
 import re
 import unicodedata
 from collections.abc import Hashable
 from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import yaml
-from msgspec import inspect
+from msgspec import inspect, structs
 from msgspec.structs import replace
 
+from gateway.config.litellm import advice_for, is_litellms
+from gateway.config.mistakes import Mistakes, nearest, unknown_name
 from gateway.config.schema import Config, ModelConfig, TlsConfig
 from gateway.types.errors import SetupError
 
@@ -30,6 +33,12 @@ _SECRET_PLACE = re.compile(r"(^|\.)(key|api_key|hf_token)(\[\d+\])?$")
 _INVISIBLE = r"[\u00a0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
 # In a value without quotes: anywhere but between two words. Or a curly quote, where only a straight one quotes.
 _LOOKALIKE = re.compile(rf"(?<![^\s:]){_INVISIBLE}|(?<=^-){_INVISIBLE}|{_INVISIBLE}(?![^\s#])|^[\u201c\u201e\u2018]")
+# The year comes first, since 01/02/2027 has two readings.
+_TIME = re.compile(
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:(?:T|\s+)(\d\d?):(\d\d)(?::(\d\d)(?:\.\d*)?)?)?"
+    r"\s*(?:Z|UTC|GMT|([-+])(\d\d?):?(\d\d)?)?",
+    re.IGNORECASE | re.ASCII,
+)
 
 
 def read_config(path: Path) -> bytes:
@@ -40,18 +49,15 @@ def read_config(path: Path) -> bytes:
 
 
 def parse(document: Any, section: type[T]) -> T:
+    value = read_section(document, section, mistakes := Mistakes())
+    mistakes.raise_any()
+    return value
+
+
+def read_section(document: Any, section: type[T], mistakes: Mistakes) -> T:
+    """With mistakes, it gives what could be read, which is only good for finding more of them."""
     try:
-        # Not strict, because a variable's value is always a string.
-        return msgspec.convert(_clean(document, inspect.type_info(section), ""), section, strict=False)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$")
-        if "matching regex" in problem and "key_sha256" in place:
-            problem = "must be 64 hexadecimal digits, as `printf %s KEY | sha256sum` prints"
-        elif "matching regex" in problem:
-            problem = "must be printable ASCII, not empty, with no space or newline at either end"
-        elif problem.startswith("Expected `object") and problem.endswith("got `str`"):
-            problem += ". Write `key: value`, with a space after the colon"
-        raise SetupError(f"{place.strip('.`')}: {problem}" if place else problem) from None
+        return cast(T, _section(document, section, "", mistakes))
     except RecursionError:
         raise SetupError("it is nested too deeply, or refers to itself") from None
 
@@ -62,6 +68,7 @@ def with_all_paths_from(folder: Path, config: Config) -> Config:
     return replace(
         config,
         server=replace(config.server, tls=tls),
+        quota_file=config.quota_file and path_from(folder, config.quota_file),
         keys=tuple(replace(key, key_file=key.key_file and path_from(folder, key.key_file)) for key in config.keys),
         models=tuple(with_paths_from(folder, model) for model in config.models),
     )
@@ -122,6 +129,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# A date stays text, so that a wrong one is a mistake in its own place, and the rest of the file is still read.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
 class _JoiningLoader(_Loader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         joined: dict[object, tuple[yaml.Node, yaml.Node]] = {}
@@ -148,30 +159,103 @@ def read_yaml(content: bytes, *, joins_repeats: bool = False) -> dict[str, Any]:
     return document
 
 
-def _clean(value: Any, expected: inspect.Type | None, place: str) -> Any:
-    """Fills in variables, drops keys left empty, and offers the nearest name for a misspelt one."""
+def _section(given: Any, section: type, place: str, mistakes: Mistakes) -> Any:
+    """Reads each key by itself, so that one mistake hides no other."""
+    fields, values, before = _fields(section), {}, len(mistakes)
+    if not isinstance(given, dict):
+        _converted(given, section, place, mistakes)
+        return _unchecked(section, {})
+    meant = set(given)
+    for key, value in given.items():
+        if key not in fields and is_litellms(str(key)):
+            for advice in advice_for(place, key, value):
+                mistakes.add(*advice)
+        elif key not in fields:
+            mistakes.add(place, unknown_name("key", str(key), list(fields)), str(key))
+            meant.add(nearest(str(key), fields))
+        elif value is not None or _is_optional_list(fields[key][1]):
+            (hint, expected, _), inner, count = fields[key], f"{place}.{key}".lstrip("."), len(mistakes)
+            value = _clean([] if value is None else value, expected, inner, mistakes)
+            if len(mistakes) == count:
+                value = _converted(value, hint, inner, mistakes)
+            if value is not None:
+                values[key] = tuple(value) if isinstance(value, list) else value
+    for key, (_, _, is_required) in fields.items():
+        if is_required and given.get(key) is None and (key in given or key not in meant):
+            mistakes.add(place, f"missing required field `{key}`", key)
+    is_whole, draft = len(mistakes) == before, _unchecked(section, values)
+    try:
+        checked = section(**structs.asdict(draft))
+    except ValueError as error:  # from the rules between its keys. At the top level, each names its own place
+        for problem in error.args:
+            mistakes.add_broken_rule(*(problem.split(": ", 1) if section is Config else (place, problem)))
+        return draft
+    return checked if is_whole else draft
+
+
+@cache
+def _fields(section: type) -> dict[str, tuple[Any, inspect.Type, bool]]:
+    """Each key's annotation, its type, and whether it is required."""
+    return {
+        field.name: (field.type, inspect.type_info(field.type), field.required) for field in structs.fields(section)
+    }
+
+
+def _unchecked(section: type, values: dict[str, Any]) -> Any:
+    """The section without its rules. A required key that could not be read is empty."""
+    empty = {key: "" for key, (_, _, is_required) in _fields(section).items() if is_required}
+    return _without_rules(section)(**empty | values)
+
+
+@cache
+def _without_rules(section: type) -> type:
+    return type(section.__name__, (section,), {"__post_init__": lambda _: None})
+
+
+def _converted(value: Any, hint: Any, place: str, mistakes: Mistakes) -> Any:
+    """None for a mistake."""
+    try:
+        return msgspec.convert(value, hint, strict=False)  # not strict, because a variable's value is always a string
+    except msgspec.ValidationError as error:
+        problem, _, inner = str(error).replace("`key` in ", "").partition(" - at `$")
+    if "matching regex" in problem and "key_sha256" in place:
+        problem = "must be 64 hexadecimal digits, as `printf %s KEY | sha256sum` prints"
+    elif "matching regex" in problem:
+        problem = "must be printable ASCII, not empty, with no space or newline at either end"
+    elif problem.startswith("Expected `object") and problem.endswith("got `str`"):
+        problem += ". Write `key: value`, with a space after the colon"
+    mistakes.add(place + inner.removesuffix("`"), problem)
+    return None
+
+
+def _clean(value: Any, expected: inspect.Type | None, place: str, mistakes: Mistakes) -> Any:
+    """Fills in variables, and reads the sections inside. None for a mistake that is not inside a section."""
     if isinstance(expected, inspect.UnionType):
         expected = expected.types[0]
+    if isinstance(expected, inspect.StructType):
+        return _section(value, expected.cls, place, mistakes)
+    before = len(mistakes)
+    if isinstance(value, list):
+        item = expected.item_type if isinstance(expected, inspect.VarTupleType) else _inside(expected)
+        value = [_clean(each, item, f"{place}[{index}]", mistakes) for index, each in enumerate(value)]
+        if isinstance(item, inspect.StructType):
+            return value
+    elif isinstance(value, dict):
+        value = {key: _clean(each, _inside(expected), f"{place}.{key}", mistakes) for key, each in value.items()}
+    else:
+        try:
+            return _scalar(value, expected, place)
+        except SetupError as error:
+            mistakes.add(place, str(error))
+    return value if len(mistakes) == before else None
+
+
+def _scalar(value: Any, expected: inspect.Type | None, place: str) -> Any:
     if isinstance(value, str):
         value = _filled_in(value, place, is_typed=not isinstance(expected, inspect.AnyType))
         if isinstance(expected, inspect.LiteralType) and value not in expected.values:
-            raise unknown_name("value", value, [str(choice) for choice in expected.values], place)
-    elif isinstance(value, list):
-        item = expected.item_type if isinstance(expected, inspect.VarTupleType) else _inside(expected)
-        return [_clean(each, item, f"{place}[{index}]") for index, each in enumerate(value)]
-    elif isinstance(value, dict):
-        if not isinstance(expected, inspect.StructType):
-            return {key: _clean(each, _inside(expected), f"{place}.{key}") for key, each in value.items()}
-        fields = {field.name: field.type for field in expected.fields}
-        for key in value:
-            if key not in fields:
-                raise unknown_name("key", str(key), list(fields), place)
-        return {
-            key: _clean([] if each is None else each, fields[key], f"{place}.{key}".lstrip("."))
-            for key, each in value.items()
-            if each is not None or _is_optional_list(fields[key])
-        }
-    return value
+            raise SetupError(unknown_name("value", value, [str(choice) for choice in expected.values]))
+    return _time_of(value) if isinstance(expected, inspect.DateTimeType) else value
 
 
 def _inside(expected: inspect.Type | None) -> inspect.Type | None:
@@ -192,12 +276,23 @@ def unfilled_variable(secret: str) -> str | None:
     return found[1] if found else None
 
 
+def _time_of(value: object) -> datetime:
+    """In UTC. A date alone lasts to its end."""
+    with suppress(ValueError, OverflowError):
+        if found := _TIME.fullmatch(str(value).strip()):
+            clock = found.groups("0")[3:6] if found[4] else (23, 59, 59)
+            text = "{}-{:0>2}-{:0>2}T{:0>2}:{}:{:0>2}".format(*found.groups()[:3], *clock)
+            offset = f"{found[7] or '+'}{found[8] or '':0>2}:{found[9] or '00'}"
+            return datetime.fromisoformat(text + offset).astimezone(UTC)
+    raise SetupError("must be a date such as 2027-03-31, or a time such as 2027-03-31 18:00. Both are in UTC")
+
+
 def _filled_in(text: str, place: str, *, is_typed: bool) -> Any:
     rest = _VARIABLE.sub(" ", text)
     if found := (_OTHER_VARIABLE if _SECRET_PLACE.search(place) else _WITH_DEFAULT).search(rest):
         name = found[1] if found[1].isupper() else "NAME"  # anything else may be part of a secret
-        raise SetupError(f"{place}: this form of variable is not filled in. Write ${{{name}}}")
-    filled = _VARIABLE.sub(lambda match: _variable(match, place), text)
+        raise SetupError(f"this form of variable is not filled in. Write ${{{name}}}")
+    filled = _VARIABLE.sub(_variable, text)
     if is_typed or not _VARIABLE.fullmatch(text):
         return filled
     # No schema says what the value is, so it is what it would be if it were written here.
@@ -209,16 +304,10 @@ def _filled_in(text: str, place: str, *, is_typed: bool) -> Any:
     return filled
 
 
-def _variable(match: re.Match[str], place: str) -> str:
+def _variable(match: re.Match[str]) -> str:
     escaped, name = match.groups()
     if escaped:
         return match[0][1:]
     if name not in os.environ:
-        raise SetupError(f"{place}: the environment variable {name} is not set")
+        raise SetupError(f"the environment variable {name} is not set")
     return os.environ[name]
-
-
-def unknown_name(what: str, name: str, choices: list[str], place: str) -> SetupError:
-    nearest = difflib.get_close_matches(name.lower(), choices, n=1)
-    hint = f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(choices)}"
-    return SetupError(f"{place or 'top level'}: unknown {what} `{name}`. {hint}")

@@ -1,9 +1,13 @@
 """Every configuration key, with its default and the rules between keys."""
 
+import fnmatch
 import ipaddress
 import re
+import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from functools import cache
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -13,7 +17,16 @@ from msgspec.structs import asdict
 from gateway.config.reply_format import ReplyFormat, ToolFormat
 from gateway.types.notice import FatalNotices
 from gateway.types.pooling import Task
-from gateway.types.settings import Priority, ReasoningEffort, ReasoningLimit, SamplingSettings, TokenLimit
+from gateway.types.settings import (
+    Bias,
+    Priority,
+    ReasoningEffort,
+    ReasoningLimit,
+    ResponseFormat,
+    SamplingSettings,
+    Seed,
+    TokenLimit,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -61,6 +74,8 @@ Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")]
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+_Stop = Annotated[str, Meta(max_length=1000)]
+_LONGEST_NAME = 256  # that a pattern matches, since a stream repeats the name in each chunk
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -81,6 +96,7 @@ class ServerConfig(Section, frozen=True, kw_only=True):
     max_body_bytes: Positive = 8 * 2**20
     max_held_bytes: Positive = 768 * 2**20
     client_timeout_seconds: Seconds = 60
+    request_timeout_seconds: Seconds | None = None
     keepalive_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 15
     cors_origins: tuple[Text, ...] = ()
     unknown_parameters: Literal["refuse", "ignore"] = "refuse"
@@ -123,6 +139,9 @@ class KeyConfig(Section, frozen=True, kw_only=True):
     admin: bool = False
     requests_per_minute: Positive | None = None
     tokens_per_minute: Positive | None = None
+    tokens_per_day: Positive | None = None
+    tokens_per_month: Positive | None = None
+    expires: datetime | None = None
     priority: Priority = 0
     cache_group: Text | None = None
     metrics: bool = False
@@ -134,6 +153,14 @@ class KeyConfig(Section, frozen=True, kw_only=True):
     @property
     def cache_scope(self) -> str:
         return f"group {self.cache_group}" if self.cache_group else f"key {self.name}"
+
+    @property
+    def has_quota(self) -> bool:
+        return bool(self.tokens_per_day or self.tokens_per_month)
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires.timestamp() <= time.time()
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -202,6 +229,22 @@ class Defaults(SamplingSettings, frozen=True, kw_only=True, forbid_unknown_field
     input_type: Text | None = None
     fail_on_notice: FatalNotices | None = None
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=32)] | None = None
+    stop_token_ids: Annotated[tuple[Count, ...], Meta(max_length=128)] | None = None
+    stop_loops: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    min_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    ignore_eos: bool | None = None
+    seed: Seed | None = None
+    logit_bias: dict[Count, Bias] | None = None
+    typical_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    watermark: bool | None = None
+    response_format: ResponseFormat | None = None
+    parallel_tool_calls: bool | None = None
+    trim_history: bool | None = None
+    exact_turns: bool | None = None
+    priority: Priority | None = None
 
 
 class AdapterConfig(Section, frozen=True, kw_only=True):
@@ -284,6 +327,7 @@ class AliasConfig(Section, frozen=True, kw_only=True):
     to: Text | dict[str, Annotated[float, Meta(ge=0, le=1e9)]]
     defaults: Defaults | None = None
     fallbacks: tuple[Text, ...] = ()
+    keys: dict[Text, Text] = {}  # the model that each of these keys gets, whatever `to` says
 
     def __post_init__(self) -> None:
         if not any(self.weights.values()):
@@ -292,7 +336,20 @@ class AliasConfig(Section, frozen=True, kw_only=True):
 
     @property
     def weights(self) -> dict[str, float]:
-        return {self.to: 1} if isinstance(self.to, str) else self.to
+        weights: dict[str, float] = {self.to: 1} if isinstance(self.to, str) else self.to
+        return weights | {name: 0 for name in self.keys.values() if name not in weights} if self.keys else weights
+
+    @property
+    def sides(self) -> list[str]:
+        """The models that get some request first."""
+        return [name for name, weight in self.weights.items() if weight or name in self.keys.values()]
+
+    @property
+    def is_pattern(self) -> bool:
+        return "*" in self.name
+
+    def matches(self, name: str) -> bool:
+        return 0 < len(name) <= _LONGEST_NAME and bool(_pattern(self.name).match(name))
 
 
 class Config(Section, frozen=True, kw_only=True):
@@ -303,27 +360,53 @@ class Config(Section, frozen=True, kw_only=True):
     responses: ResponsesConfig = ResponsesConfig()
     turns: TurnsConfig = TurnsConfig()
     redis_url: Text | None = None
+    quota_file: Text | None = None
 
     def __post_init__(self) -> None:
-        served = [name for model in self.models for name in model.served_names]
-        names = served + [alias.name for alias in self.aliases]
-        _require_unique("model name", names)
-        for index, alias in enumerate(self.aliases):
-            for place, targets in (("to", alias.weights), ("fallbacks", alias.fallbacks)):
-                if unknown := [name for name in targets if name not in served]:
-                    hint = ". An alias cannot lead to an alias" if unknown[0] in names else ""
-                    raise ValueError(f"aliases[{index}].{place}: there is no model `{unknown[0]}`{hint}")
-        _require_unique("key name", (key.name for key in self.keys))
-        for index, key in enumerate(self.keys):
-            if unknown := [name for name in key.models or () if name not in names]:
-                raise ValueError(f"keys[{index}].models: there is no model `{unknown[0]}`")
+        if problems := [*self._name_problems(), *self._access_problems()]:
+            raise ValueError(*problems)
+
+    def _name_problems(self) -> Iterator[str]:
+        """Each begins with its place."""
+        places = [(f"models[{at}].name", name) for at, model in enumerate(self.models) for name in model.served_names]
+        served, key_names = {name for _, name in places}, {key.name for key in self.keys}
+        places += [(f"aliases[{at}].name", alias.name) for at, alias in enumerate(self.aliases)]
+        names, patterns = {name for _, name in places}, [alias for alias in self.aliases if alias.is_pattern]
+        yield from _repeats("model name", places)
+        yield from _repeats("key name", [(f"keys[{at}].name", key.name) for at, key in enumerate(self.keys)])
+        for at, alias in enumerate(self.aliases):
+            to = [alias.to] if isinstance(alias.to, str) else alias.to
+            for place, targets in (("to", to), ("fallbacks", alias.fallbacks), ("keys", alias.keys.values())):
+                for name in (name for name in targets if name not in served):
+                    hint = ". An alias cannot lead to an alias" if name in names else ""
+                    yield f"aliases[{at}].{place}: there is no model `{name}`{hint}"
+            for name in (name for name in alias.keys if name not in key_names):
+                yield f"aliases[{at}].keys: there is no key with the name `{name}`"
+        for at, key in enumerate(self.keys):
+            for name in key.models or ():
+                if name not in names and ("*" in name or not any(alias.matches(name) for alias in patterns)):
+                    yield f"keys[{at}].models: there is no model `{name}`"
+
+    def _access_problems(self) -> Iterator[str]:
         if not (self.keys or self.server.on_loopback or self.server.allow_anonymous):
-            raise ValueError(
+            yield (
                 f"server.host: {self.server.host} is open to the network and there are no `keys`. "
                 "Add a key, or set `server.allow_anonymous: true`"
             )
         if self.redis_url and not self.redis_url.startswith(("redis://", "rediss://", "unix://")):
-            raise ValueError("redis_url: must begin with redis://, rediss:// or unix://")
+            yield "redis_url: must begin with redis://, rediss:// or unix://"
+
+
+@cache
+def _pattern(name: str) -> re.Pattern[str]:
+    """Only `*` is special."""
+    return re.compile(fnmatch.translate(re.sub(r"[?[]", r"[\g<0>]", name)))
+
+
+def _repeats(what: str, places: list[tuple[str, str]]) -> Iterator[str]:
+    counts = Counter(name for _, name in places)
+    for name, place in {name: place for place, name in places if counts[name] > 1}.items():
+        yield f"{place}: the {what} `{name}` is used {counts[name]} times"
 
 
 def _require_only(keys: tuple[str, ...], section: Section, blank: Section, unset: dict[str, str]) -> None:

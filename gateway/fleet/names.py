@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.config.schema import AliasConfig, Defaults, KeyConfig, ModelConfig
 from gateway.types.conversation import Conversation, identity_of
@@ -33,6 +34,8 @@ class Names:
         """`tasks` has those of the models whose files have been read."""
         self._tasks = tasks or {}
         self.aliases = {alias.name: alias for alias in aliases}
+        patterns = (alias for alias in aliases if alias.is_pattern)
+        self._patterns = sorted(patterns, key=lambda alias: -len(alias.name.replace("*", "")))  # the narrowest first
         self._models = {name: model.name for model in models for name in model.served_names}
 
     @property
@@ -40,11 +43,19 @@ class Names:
         return not self._models
 
     def allowed(self, key: KeyConfig | None) -> list[str]:
-        return [name for name in (*self._models, *self.aliases) if key is None or key.allows(name)]
+        """Patterns too, and each name on the key's own list that a pattern serves."""
+        matched = (name for name in (key and key.models) or () if self.targets(name))
+        names = dict.fromkeys((*self._models, *self.aliases, *matched))
+        return [name for name in names if key is None or key.allows(name)]
+
+    def listed(self, key: KeyConfig | None) -> list[str]:
+        """For clients to choose from. A pattern works as a name, and is offered only where there is no other."""
+        allowed, patterns = self.allowed(key), {alias.name for alias in self._patterns}
+        return [name for name in allowed if name not in patterns] or allowed
 
     def reachable(self, key: KeyConfig | None) -> set[str]:
         """The models and adapters that may answer the key. A fallback is used only if the key lists it anyway."""
-        return {target.name for name in self.allowed(key) for target in self.targets(name)}
+        return {target.name for name in self.allowed(key) for target in self.targets(name, key)}
 
     def only(self, key: KeyConfig | None) -> str | None:
         """The only model that the key may use. If it may use none directly, its only alias or adapter.
@@ -68,21 +79,30 @@ class Names:
             raise invalid("model", problem, "missing_required_parameter")
         return name or ""
 
-    def targets(self, name: str) -> list[Target]:
-        """The targets of a name, without fallbacks: several for a weighted split, none for an unknown name."""
-        if alias := self.aliases.get(name):
-            return [Target(target, self._models[target], alias) for target, weight in alias.weights.items() if weight]
-        return [Target(name, self._models[name])] if name in self._models else []
+    def targets(self, name: str, key: KeyConfig | None = None) -> list[Target]:
+        """The targets of a name, without fallbacks: several for a weighted split, none for an unknown name.
+
+        With no key, those of every key.
+        """
+        if name in self._models:
+            return [Target(name, self._models[name])]
+        alias = self.aliases.get(name) or next((each for each in self._patterns if each.matches(name)), None)
+        if alias and alias.keys and key:
+            alias = replace(alias, to=alias.keys.get(key.name, alias.to), keys={})
+        return self.sides_of(alias) if alias else []
+
+    def sides_of(self, alias: AliasConfig) -> list[Target]:
+        return [Target(name, self._models[name], alias) for name in alias.sides]
 
     def resolve(
         self, name: str, key: KeyConfig | None, request_input: object = None, preferred: str | None = None
     ) -> list[Target]:
         """The target that gets the request, then the fallbacks that the key may use. The input decides a split."""
         name = name or self._default(key)
-        targets = self.targets(name)
-        if not targets or (key and not key.allows(name)):
+        targets = self.targets(name, key)
+        alias = targets[0].alias if targets else None
+        if not targets or (key and not (key.allows(name) or (alias and key.allows(alias.name)))):
             raise self.not_found(name, key)
-        alias = targets[0].alias
         if alias is None:
             return targets
         targets = [target for target in targets if target.name == preferred] or targets

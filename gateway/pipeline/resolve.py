@@ -12,6 +12,7 @@ from gateway.config.schema import Defaults, KeyConfig
 from gateway.fleet.hosted import HostedModel
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel
+from gateway.pipeline.defaults import with_defaults
 from gateway.pipeline.prompts import MAX_REQUEST_BYTES
 from gateway.pipeline.tool_choice import with_allowed_tools
 from gateway.telemetry.record import RequestRecord
@@ -27,11 +28,13 @@ _MIN_TEMPERATURE = 0.01  # as in vLLM. TGI divides the logits in float16, which 
 
 
 def resolve(job: Job, model: ChatModel | HostedModel, target: Target, caller: Caller) -> ResolvedJob:
-    config, fields = model.config, job.shared_fields()
+    config = model.config
     layers = [layer for layer in (target.defaults, config.defaults) if layer]
     if isinstance(model, ChatModel) and first_set("generation_config", layers):
         layers.append(model.publisher_defaults)
-    fields["sampling"] = sampling = _sampling(job, layers, _priority(job, caller.record))
+    job = with_defaults(job, layers) if layers else job
+    fields = job.shared_fields()
+    fields["sampling"] = sampling = _sampling(job, _priority(job, caller.record))
     if isinstance(model, ChatModel):
         if job.lists_tokens and sampling.logprobs is None and _gives_logprobs(model):
             fields["sampling"] = replace(sampling, logprobs=0)
@@ -114,10 +117,8 @@ def first_set(name: str, layers: Sequence[object]) -> Any:
     return None
 
 
-def _sampling(job: Job, layers: Sequence[SamplingSettings], priority: int) -> Sampling:
-    given: dict[str, Any] = {}
-    for layer in (*reversed(layers), job.settings):
-        given |= {name: value for name in _SETTINGS if (value := getattr(layer, name)) is not None}
+def _sampling(job: Job, priority: int) -> Sampling:
+    given = {name: value for name in _SETTINGS if (value := getattr(job.settings, name)) is not None}
     sampling = replace(job.sampling, priority=priority, **given)
     is_greedy = sampling.temperature < _COLDEST or sampling.top_p < _COLDEST
     return replace(
@@ -141,5 +142,4 @@ def _chat_defaults(job: Job, conversation: Conversation, layers: Sequence[Defaul
         "input": replace(conversation, template_kwargs=above_effort or None),
         "reasoning_effort": effort,
         "template_defaults": below_effort or None,
-        "max_reasoning_tokens": first_set("max_reasoning_tokens", [job, *layers]),
     }

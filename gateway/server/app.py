@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 from gateway.access.buckets import Buckets, FileBuckets, MemoryBuckets, RedisBuckets
 from gateway.access.caller import Resources
 from gateway.access.held_bytes import HeldBytes
+from gateway.access.quota_file import QuotaFile, default_path
+from gateway.access.quotas import Quotas
+from gateway.access.redis import LIMIT_TIMEOUT_SECONDS, RedisScripts
 from gateway.access.redis_store import RedisStore
 from gateway.access.sealed_store import turn_store
 from gateway.access.store import LocalStore, Store
@@ -47,7 +50,8 @@ class App:
             self._store = RedisStore(config.responses, config.redis_url, failures, self.metrics.evictions)
             buckets = RedisBuckets(config.redis_url, buckets, failures)
         self._turns = turn_store(config, shared_folder, self.metrics)
-        self._shared = Resources(self.metrics, buckets, HeldBytes(config.server.max_held_bytes), turns=self._turns)
+        held, quotas = HeldBytes(config.server.max_held_bytes), _quotas(config, self.metrics)
+        self._shared = Resources(self.metrics, buckets, held, quotas=quotas, turns=self._turns)
         self.certificate = Certificate(config.server.tls, shared_folder) if config.server.tls else None
         self.frontend = Frontend(config.server, grants.keyring, self._shared, self._tracing)
         self._storage = ResponseStorage(self._store, config, self._shared.executor)
@@ -80,10 +84,19 @@ class App:
     async def close(self) -> None:
         await self.fleet.close()
         await self._shared.buckets.close()
+        await self._shared.quotas.close()
         await self._store.close()
         await self._turns.close()
         if self._tracing:
             self._tracing.close()
+
+
+def _quotas(config: Config, metrics: Metrics) -> Quotas:
+    redis = RedisScripts(config.redis_url, LIMIT_TIMEOUT_SECONDS, metrics.redis_failures) if config.redis_url else None
+    quotas = Quotas(QuotaFile(Path(config.quota_file or default_path())), redis)
+    if any(key.has_quota for key in config.keys):
+        quotas.open()
+    return quotas
 
 
 def _tracing(endpoint: str | None) -> "Tracing | None":

@@ -1,7 +1,7 @@
 """The configuration as a command or a server gets it: read, and checked against the engines that it names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 from msgspec import Struct, to_builtins
 
 from gateway.backends import KINDS, backend_class
-from gateway.config.load import parse, read_config, read_yaml, unknown_name, with_all_paths_from
+from gateway.config.load import read_config, read_section, read_yaml, with_all_paths_from
+from gateway.config.mistakes import Mistakes, unknown_name
 from gateway.config.schema import BackendConfig, Config, Defaults, ServerConfig
 from gateway.prompt.template import RESERVED_VARIABLES
 from gateway.types.errors import SetupError
@@ -39,35 +40,45 @@ def load_config(path: Path, server_overrides: Mapping[str, Any] | None = None, c
         document = read_yaml(content)
         if server_overrides and isinstance(server := document.get("server") or {}, dict):
             document["server"] = {**server, **server_overrides}
-        return config_from(document, path.absolute().parent)
+        return config_from(document, path.absolute().parent, content)
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
 
 
-def config_from(document: dict[str, Any], folder: Path) -> Config:
-    config = parse(document, Config)
+def config_from(document: dict[str, Any], folder: Path, content: bytes | None = None) -> Config:
+    """`content` is the file that the document came from, by which each mistake gets its line."""
+    config = read_section(document, Config, mistakes := Mistakes())
+    for place, problem in _problems(config):
+        mistakes.add_broken_rule(place, problem)
+    mistakes.raise_any(content)
+    return with_all_paths_from(folder, config)
+
+
+def _problems(config: Config) -> Iterator[tuple[str, str]]:
     workers = config.server.workers
     for number, model in enumerate(config.models):
         if not (model.backends or model.upstream):
-            raise SetupError(f"models[{number}].backends: a model needs at least one backend")
-        _check_defaults(model.defaults, f"models[{number}]")
+            yield f"models[{number}].backends", "a model needs at least one backend"
+        yield from _defaults_problems(model.defaults, f"models[{number}].defaults")
         for index, backend in enumerate(model.backends):
             place = f"models[{number}].backends[{index}]"
             if backend.type not in KINDS:
-                raise unknown_name("value", backend.type, sorted(KINDS), f"{place}.type")
-            if problem := backend_class(backend.type).config_problem(backend) or _spelling_problem(backend):
-                raise SetupError(f"{place}: {problem}")
-            if workers > 1 and backend.in_process:
+                yield f"{place}.type", unknown_name("value", backend.type, sorted(KINDS))
+            elif problem := backend_class(backend.type).config_problem(backend) or _spelling_problem(backend):
+                yield place, problem
+            elif workers > 1 and backend.in_process:
                 problem = f"each of the {workers} `server.workers` would load its own {backend.type} engine"
-                raise SetupError(f"{place}: {problem}. Use one worker, or only remote backends")
+                yield place, f"{problem}. Use one worker, or only remote backends"
             if (backend.max_concurrency or workers) < workers:
-                raise SetupError(f"{place}.max_concurrency: too small to share among {workers} workers")
+                yield f"{place}.max_concurrency", f"too small to share among {workers} workers"
     for number, alias in enumerate(config.aliases):
-        _check_defaults(alias.defaults, f"aliases[{number}]")
+        yield from _defaults_problems(alias.defaults, place := f"aliases[{number}].defaults")
+        has_ids = alias.defaults and (alias.defaults.logit_bias or alias.defaults.stop_token_ids)
+        if has_ids and len({*alias.sides, *alias.fallbacks}) > 1:
+            yield place, "token ids belong to one vocabulary. Put them in the `defaults` of each model"
     for number, key in enumerate(config.keys):
         if key.metrics and (key.admin or key.models):
-            raise SetupError(f"keys[{number}]: a key with `metrics` only reads /metrics. Remove `admin` and `models`")
-    return with_all_paths_from(folder, config)
+            yield f"keys[{number}]", "a key with `metrics` only reads /metrics. Remove `admin` and `models`"
 
 
 def _spelling_problem(backend: BackendConfig) -> str | None:
@@ -80,6 +91,6 @@ def _spelling_problem(backend: BackendConfig) -> str | None:
     return None
 
 
-def _check_defaults(defaults: Defaults | None, place: str) -> None:
-    if defaults and (reserved := sorted(RESERVED_VARIABLES.intersection(defaults.chat_template_kwargs))):
-        raise SetupError(f"{place}.defaults.chat_template_kwargs: `{reserved[0]}` is set by the gateway")
+def _defaults_problems(defaults: Defaults | None, place: str) -> Iterator[tuple[str, str]]:
+    for name in sorted(RESERVED_VARIABLES.intersection(defaults.chat_template_kwargs if defaults else ())):
+        yield f"{place}.chat_template_kwargs", f"`{name}` is set by the gateway"

@@ -14,6 +14,7 @@ from gateway.server.grants import Grants, read_grants, readable_entries
 from gateway.types.errors import SetupError
 
 LOOK_SECONDS = 0.25
+_MOST_PROBLEMS = 20
 _Content = bytes | str  # or why the file cannot be read
 _KEYS_ARE_GONE = "the file has no `keys`, so nobody is admitted. To serve anyone, set `server.allow_anonymous: true`"
 
@@ -73,7 +74,10 @@ class Watcher:
         if "keys" not in self._document and not grants.keyring.is_open:
             problems.append(f"{self._path}: {_KEYS_ARE_GONE}")
         self.newest = Snapshot(
-            number, content if isinstance(content, bytes) else b"", grants, next(iter(problems), None)
+            number,
+            content if isinstance(content, bytes) else b"",
+            grants,
+            "\n  ".join(problems[:_MOST_PROBLEMS]) or None,
         )
 
 

@@ -49,3 +49,13 @@ def test_openapi_lists_routes_that_answer_and_the_hint_names_them(gateway):
             assert not path.startswith("/v1/") or path.removeprefix("/v1") in hint
     for reference in re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document)):
         assert reference in document["components"]["schemas"]
+
+
+def test_a_base_url_without_v1_serves_the_same(gateway):
+    paths = gateway.http.get("/openapi.json").json()["paths"]
+    assert all(paths[path].keys() == paths[path[3:]].keys() for path in paths if path.startswith("/v1/"))
+    client = gateway.client.with_options(base_url=gateway.url)
+    assert client.chat.completions.create(model="chat", messages=user("Hi")).choices[0].message.content == "Hello."
+    assert client.responses.retrieve(client.responses.create(model="chat", input="Hi").id).output_text == "Hello."
+    assert client.models.retrieve("capped/é").id == "capped/é"
+    assert gateway.http.get("/key").json()["name"] is None

@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pytest
 
 from gateway.server.config_file import load_config
@@ -67,7 +69,7 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ("models: [chat]", "models: [caht]", "there is no model `caht`"),
         ('"http://tgi"', "tgi", "`url` must be an address"),
         ('"http://tgi"', '"http://tgi:port"', "models[0].backends[0]"),
-        ("    model: org/model\n", "", "missing required field `model`"),
+        ("    model: org/model\n", "", "`model` is required"),
         ('"${TEAM_KEY}",', '"sk-secret" oops,', "line 3"),
         ("keys:", "aliases: [{name: chat, to: chat}]\nkeys:", "the model name `chat` is used 2 times"),
         ("keys:", "aliases: [{name: a, to: {caht: 1}}]\nkeys:", "aliases[0].to: there is no model `caht`"),
@@ -101,7 +103,16 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ('"http://tgi"', '"http://tgi/v1/"', "backends[0]: `url` must be the server's root, without /v1"),
         ('tgi, url: "http://tgi"', "vllm, engine_args: {max-model-len: 1024}", "Write `max_model_len`"),
         (FILE, "", "expected a mapping"),
-        (FILE, "models: &a [*a]", "refers to itself"),
+        ("revision:", "defaults: {chat_template_kwargs: &a {a: *a}}", "refers to itself"),
+        ("revision:", "defaults: {top_a: 1}", "unknown key `top_a`. Choose from: temperature"),
+        ("revision:", "defaults: {response_format: {type: json_schema}}", "`json_schema` goes with"),
+        ("keys:", "aliases: [{name: a, to: chat, keys: {jobs: chat}}]\nkeys:", "no key with the name `jobs`"),
+        ("keys:", "aliases: [{name: a, to: chat, keys: {équipe: b}}]\nkeys:", "aliases[0].keys: there is no model `b`"),
+        ("models: [chat]", "models: [cha*]", "there is no model `cha*`"),
+        *(
+            ("models: [chat]", f"expires: {text}", "line 3: keys[0].expires: must be a date such as")
+            for text in ("2027-02-30", "01/02/2027", "20270331", "30d", "2027-03-31 18:00 CET")
+        ),
     ],
 )
 def test_a_mistake_is_named_with_its_place_and_no_secret(load, old, new, message):
@@ -122,3 +133,58 @@ def test_a_host_on_the_network_needs_keys_or_consent(load):
     assert load(text % ", allow_anonymous: true").server.host == "0.0.0.0"
     with pytest.raises(SetupError, match="would load its own vllm engine"):
         load(text % ", allow_anonymous: true, workers: 2")
+
+
+@pytest.mark.parametrize(
+    ("texts", "time"),
+    [
+        (["2027-03-31", '"2027-03-31"', "2027-3-31", "2027/03/31", "2027-03-31 UTC"], (23, 59, 59)),
+        (["2027-03-31 8:30", "2027-03-31T08:30Z", "2027-03-31 08:30:00.000 UTC", "2027-03-31t08:30:00"], (8, 30)),
+        (["2027-03-31T10:30:00+02:00", "2027-03-31 03:30 -5", "2027-03-31 14:00+0530"], (8, 30)),
+    ],
+)
+def test_an_expiry_is_read_as_people_write_it(load, texts, time):
+    for text in texts:
+        key = load(FILE.replace("models: [chat]", f"expires: {text}")).keys[0]
+        assert key.expires == datetime(2027, 3, 31, *time, tzinfo=UTC), text
+
+
+MISTAKEN = """\
+server:
+  port: lots
+  request_timeout: 600
+keys:
+  - {name: a, key: "${UNSET}", models: [chat, caht]}
+  - name: a
+    key: sk-secret
+    tokens_per_day: 0
+models:
+  - name: chat
+    modle: org/model
+    defaults: {top_p: 2, seed: x}
+    backends:
+      - {type: tgi, api_base: "http://tgi"}
+      - {type: tgi, url: "http://tgi/v1"}
+      - {url: "http://tgi"}
+aliases:
+  - {name: b, to: gone}
+  - {name: c}
+"""
+
+
+def test_all_mistakes_are_shown_at_once_and_none_that_only_follows_from_another(load):
+    with pytest.raises(SetupError) as caught:
+        load(MISTAKEN)
+    head, *lines = str(caught.value).split("\n  ")
+    assert [line.split(": ")[:2] for line in lines] == [
+        [f"line {number}", place]
+        for number, place in [
+            *[(2, "server.port"), (3, "server"), (5, "keys[0].key"), (5, "keys[0].models"), (6, "keys[1].name")],
+            *[(8, "keys[1].tokens_per_day"), (11, "models[0]")],
+            *[(12, "models[0].defaults.seed"), (12, "models[0].defaults.top_p")],
+            *[(14, "models[0].backends[0]"), (15, "models[0].backends[1]"), (16, "models[0].backends[2]")],
+            *[(18, "aliases[0].to"), (19, "aliases[1]")],
+        ]
+    ]
+    assert head.endswith(f": {len(lines)} mistakes")
+    assert "Use `server.request_timeout_seconds`" in lines[1] and "Use `backends[].url`" in lines[9]

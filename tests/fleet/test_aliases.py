@@ -2,13 +2,14 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
-from gateway.config.schema import AliasConfig, ModelConfig
+from gateway.config.schema import AliasConfig, KeyConfig, ModelConfig
 from gateway.fleet.names import Names
 from gateway.types.conversation import Conversation
+from gateway.types.errors import ApiError
 from tests.support.folders import end_of_turn, model_folder
 from tests.support.process import Gateway, free_port, stream_events, user, wait_until
 from tests.support.replies import error_of
@@ -19,10 +20,12 @@ ALIASES = [
     {"name": "other", "to": "chat"},
     {"name": "prod", "to": {"chat": 1, "long é": 1}},
     {"name": "safe", "to": "chat", "fallbacks": ["long é"]},
+    {"name": "claude-*", "to": "chat", "keys": {"mover": "long é"}},
 ]
 KEYS = [
     {"name": "all", "key": "none", "admin": True},
     {"name": "narrow", "key": "narrow", "models": ["safe"]},
+    {"name": "mover", "key": "mover"},
     {"name": "poor", "key": "poor", "tokens_per_minute": 1},
 ]
 
@@ -216,3 +219,55 @@ def test_requests_that_begin_with_one_example_turn_are_split_afresh(served):
     example = [*user("Classify: good"), {"role": "assistant", "content": "positive"}]
     replies = [gateway.post(model="prod", messages=example + user(f"Classify: {number}")) for number in range(24)]
     assert len({reply.headers["x-gateway-model"] for reply in replies}) == 2
+
+
+def names_with(*aliases):
+    models = [ModelConfig(name=name, model="m", backends=()) for name in ("chat", "next", "claude-own")]
+    return Names(models, [AliasConfig(**alias) for alias in aliases])
+
+
+def test_an_exact_name_wins_and_then_the_narrowest_pattern():
+    patterns = ["*", "claude-*", "claude-*-haiku*", "claude-3", "a[1]?*", "*a*a*a*a*a*a*a*a*b"]
+    names = names_with(*({"name": name, "to": "chat"} for name in patterns))
+    asked = {"claude-4": "claude-*", "claude-3-haiku-1": "claude-*-haiku*", "claude-3": "claude-3", "Claude-3": "*"}
+    asked |= {"a[1]?x": "a[1]?*", "a1xx": "*", "a" * 256: "*"}
+    assert {name: names.resolve(name, None)[0].alias.name for name in asked} == asked
+    assert names.resolve("claude-own", None)[0].alias is None
+    assert not names.targets("a" * 257) and not names.targets("")
+
+
+@pytest.mark.parametrize(
+    ("models", "usable", "listed"),
+    [
+        (("claude-*", "chat"), {"claude-1", "claude-2"}, ["chat"]),
+        (("claude-*",), {"claude-1", "claude-2"}, ["claude-*"]),
+        (("claude-1",), {"claude-1"}, ["claude-1"]),
+        (("chat",), set(), ["chat"]),
+    ],
+)
+def test_a_key_lists_a_pattern_or_one_of_its_names(models, usable, listed):
+    names, key = names_with({"name": "claude-*", "to": "chat"}), KeyConfig(name="a", key="a", models=models)
+    served = set()
+    for name in ("claude-1", "claude-2", "claude-own"):
+        with suppress(ApiError):
+            served.add(names.resolve(name, key) and name)
+    assert (served, names.listed(key)) == (usable, listed)
+
+
+@pytest.mark.parametrize("to", ["chat", {"chat": 1, "next": 0}])
+def test_one_key_moves_first_with_its_conversations(to):
+    names = names_with({"name": "prod", "to": to, "keys": {"jobs": "next"}})
+    for name, model, other in (("jobs", "next", "chat"), ("app", "chat", "next")):
+        key = KeyConfig(name=name, key=name, models=("prod",))
+        assert {names.resolve("prod", key, text, other)[0].name for text in range(50)} == {model}
+        assert names.reachable(key) == {model}
+
+
+def test_a_pattern_is_served_and_a_request_names_no_label(served):
+    gateway, _, _ = served
+    for key, model, reply in (("none", "chat", "First."), ("mover", "long%20%C3%A9", "Second.")):
+        answer = post_as(gateway, key, model="claude-plum")
+        assert (answer.json()["model"], answer.headers["x-gateway-model"]) == ("claude-plum", model)
+        assert answer.json()["choices"][0]["message"]["content"] == reply
+    assert gateway.client.models.retrieve("claude-plum").max_model_len == 256
+    assert "plum" not in gateway.http.get("/metrics").text

@@ -1,11 +1,22 @@
 """A request's own value, then its alias's defaults, then the model's, then generation_config.json."""
 
 import pytest
+from msgspec.structs import replace
 
+from gateway.api.anthropic.messages import MessagesRequest
+from gateway.api.openai.chat import ChatRequest
+from gateway.api.openai.completions import CompletionRequest
+from gateway.api.openai.responses import ResponseRequest
+from gateway.api.retrieval.embeddings import EmbeddingRequest
+from gateway.api.tgi.generate import GenerateRequest, _Parameters
+from gateway.config.load import parse
+from gateway.config.schema import Defaults
 from gateway.model.generation_config import read_defaults
+from gateway.pipeline.defaults import RESOLVED_APART, with_defaults
 from gateway.types.errors import SetupError
 from tests.support.folders import load_prompter, model_folder, write
 from tests.support.process import Gateway, run_command, user
+from tests.support.replies import tool
 from tests.support.scripted import Script, ScriptedEngine
 
 RECOMMENDED = {"do_sample": True, "temperature": 0.6, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.1}
@@ -35,6 +46,9 @@ def served(tmp_path_factory):
             {"name": "as-published", "to": "plain", "defaults": {"generation_config": True}},
             {"name": "unpublished", "to": "chat", "defaults": {"generation_config": False}},
             {"name": "capped", "to": "plain", "defaults": {"max_reasoning_tokens": 0}},
+            {"name": "stopping", "to": "plain", "defaults": {"stop": ["there"], "seed": 7}},
+            {"name": "trimming", "to": "plain", "defaults": {"trim_history": True}},
+            {"name": "json", "to": "plain", "defaults": {"response_format": {"type": "json_object"}}},
             {"name": "quick", "to": "eager", "defaults": {"reasoning_effort": "none"}},
         ]
         with Gateway(root, config) as gateway:
@@ -120,3 +134,79 @@ def test_the_publishers_file_is_read_as_transformers_reads_it(tmp_path):
     write(folder, "generation_config.json", {"top_p": 80})
     with pytest.raises(SetupError, match=r"`top_p` in generation_config\.json"):
         read_defaults(load_prompter(folder).files)
+
+
+NOT_SETTINGS = {
+    "the question": """model adapter_id messages prompt input inputs parameters system instructions suffix tools
+        tool_choice previous_response_id add_generation_prompt continue_final_message unfinished_ids add_special_tokens
+        truncate cache_salt metadata""",
+    "the shape of the reply, which its client must expect": """stream stream_options n best_of echo logprobs
+        top_logprobs top_n_tokens return_token_ids return_full_text details decoder_input_details include
+        include_reasoning encoding_format dimensions diagnostics prompt_cache_options""",
+    "another name for a setting": """max_completion_tokens max_output_tokens max_new_tokens stop_sequences do_sample
+        truncation reasoning thinking thinking_token_budget text output_config output_format grammar structured_outputs
+        guided_json""",
+    "a key of its own sets it": "store truncate_prompt_tokens",
+    "the form of one answer": "guided_regex guided_choice guided_grammar",
+}
+# A value for each setting, and the one that undoes it.
+VALUES = {
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty", "typical_p"), (0.5, 1)),
+    **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty"), (0.5, 0)),
+    **dict.fromkeys(("top_k", "seed", "min_tokens", "priority", "max_reasoning_tokens"), (7, 0)),
+    **dict.fromkeys(("stop_loops", "trim_history", "ignore_eos", "watermark"), (True, False)),
+    **dict.fromkeys(("include_stop_str_in_output", "skip_special_tokens"), (True, False)),
+    **dict.fromkeys(("exact_turns", "parallel_tool_calls"), (False, True)),
+    "stop": ("END", []),
+    "stop_token_ids": ([5], []),
+    "logit_bias": ({"5": -100}, {}),
+    "response_format": ({"type": "json_schema", "json_schema": {"schema": {"type": "array"}}}, {"type": "text"}),
+}
+
+
+def test_defaults_lack_no_setting_of_any_request():
+    shapes = (ChatRequest, CompletionRequest, ResponseRequest, MessagesRequest, _Parameters, EmbeddingRequest)
+    fields = {name for shape in (*shapes, GenerateRequest) for name in shape.__struct_fields__}
+    assert fields - {*Defaults.__struct_fields__} == {*" ".join(NOT_SETTINGS.values()).split()}
+
+
+@pytest.mark.parametrize("name", [name for name in Defaults.__struct_fields__ if name not in RESOLVED_APART])
+def test_a_default_gives_the_job_of_a_request_that_sets_it_and_yields_to_any_value(name):
+    def job(*layers, **fields):
+        shape, body = GenerateRequest, {"inputs": "Hi", "parameters": {"do_sample": True} | fields}
+        if name in ChatRequest.__struct_fields__:
+            shape, body = ChatRequest, {"model": "m", "messages": user("Hi"), "tools": [tool("tick")]} | fields
+        asked = shape.read(body, print).to_job(0)
+        return replace(with_defaults(asked, [parse({name: value}, Defaults) for value in layers]), given=())
+
+    value, neutral = VALUES[name]
+    assert job(value) == job(value, neutral) == job(**{name: value}) != job()
+    assert job(value, **{name: neutral}) == job(**{name: neutral})
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "no_stop"),
+    [
+        *((path, body, {"stop": []}) for path, body in ROUTES.items()),
+        ("/v1/messages", {"messages": user("Hi"), "max_tokens": 8}, {"stop_sequences": []}),
+    ],
+)
+def test_a_default_stop_and_seed_hold_on_every_protocol(served, path, body, no_stop):
+    gateway, engine = served
+    engine.script, before = Script("a there"), engine.script
+    try:
+        stopped, whole = (gateway.post(path, model="stopping", **body, **each) for each in ({}, no_stop))
+    finally:
+        engine.script = before
+    assert '"a "' in stopped.text and '"a there"' in whole.text and engine.requests[-1]["seed"] == 7
+
+
+def test_responses_undo_a_default_by_their_own_names(served):
+    gateway, engine = served
+    turns = [*user("7 " * 9000), {"role": "assistant", "content": "7"}, *user("Hi")]
+    for body, status in (({}, 200), ({"truncation": "disabled"}, 400)):
+        assert gateway.post("/v1/responses", model="trimming", input=turns, **body).status_code == status
+    for body, is_json in (({}, True), ({"text": {"format": {"type": "text"}}}, False)):
+        engine.requests.clear()
+        gateway.post("/v1/responses", model="json", input="Hi", reasoning={"effort": "none"}, **body)
+        assert ("structured_outputs" in engine.requests[-1]) == is_json

@@ -25,11 +25,19 @@ SECONDS = float(os.environ.get("GATEWAY_SEARCH_SECONDS", 0))
 NAMES, MODELS = ("a", "b", "c"), ("chat", "other")
 SECRETS = [f"sk-{name}{number}" for name in NAMES for number in (1, 2)]
 STRANGER = "sk-stranger"
+QUOTAS = ("tokens_per_day", "tokens_per_month")
+PAST, FUTURE = "2020-01-01", "2999-01-01 12:00"
+LIMITS = [{}, {}, {"expires": PAST}, {"expires": FUTURE}, *({name: size} for name in QUOTAS for size in (10**6, 10**7))]
+# Rights that a limit takes away: to use more than so many tokens, and to last for ever.
+BEYOND = {f"{name} > {size}": (name, size) for name in QUOTAS for size in (10**6, 10**7)}
 FAULTS = ("unknown key", "missing pins", "dead backend", "silent backend", "bad entry", "not YAML")
 
 
 class Walk:
-    """A right is a pair of a secret and a model, `status` or `series`. Storing is a right of the gateway's own."""
+    """A right is a pair of a secret and a model, `status`, `series` or a freedom from some limit.
+
+    Storing is a right of the gateway's own.
+    """
 
     def __init__(self, stack, folder, seed):
         self.random, self.folder, self.story = random.Random(seed), folder, [f"seed {seed}"]
@@ -62,6 +70,7 @@ class Walk:
         return {
             "server": {"workers": self.workers, "allow_anonymous": self.is_anonymous},
             "responses": {"store": self.stores},
+            "quota_file": "quotas.db",
             "models": [{"name": name, **model} for name in MODELS],
             **({} if not keys and self.no_keys == "left out" else {"keys": keys or self.no_keys}),
         }
@@ -69,11 +78,15 @@ class Walk:
     def given(self):
         rights = {("gateway", "stores")} if self.said["responses"]["store"] else set()
         if not self.said.get("keys") and self.said["server"]["allow_anonymous"]:
-            return rights | {(s, what) for s in (*SECRETS, STRANGER) for what in (*MODELS, "status", "series")}
+            everything = (*MODELS, "status", "series", *freedoms({}))
+            return rights | {(secret, what) for secret in (*SECRETS, STRANGER) for what in everything}
         for entry in self.said.get("keys") or ():
+            if entry.get("expires") == PAST:
+                continue
             secrets = self.files[entry["name"]] if "key_file" in entry else entry.get("key", ())
             secrets = [s for s in SECRETS if s in secrets or sha256(s) in entry.get("key_sha256", ())]
             allowed = [*(entry.get("models", MODELS) or ()), *(["status", "series"] if entry.get("admin") else [])]
+            allowed += freedoms(entry)
             rights |= {(secret, what) for secret in secrets for what in (["series"] if "metrics" in entry else allowed)}
         return rights
 
@@ -86,7 +99,7 @@ class Walk:
             secrets = self.some_secrets(name, 1)
             source = choose([{"key": secrets}, {"key_sha256": [*map(sha256, secrets)]}, {"key_file": f"{name}.keys"}])
             rights = choose([{}, {"admin": True}, {"metrics": True}, *({"models": m} for m in (["chat"], [], None))])
-            self.entries[name] = source | rights
+            self.entries[name] = source | rights | choose(LIMITS)
             if self.random.random() < 0.3:
                 del self.entries[name]
         if self.random.random() < 0.15:
@@ -169,6 +182,10 @@ class Walk:
                     continue
                 models = [model["id"] for model in listed.json().get("data", ())]
                 rights |= {(secret, model) for model in models}
+                if (standing := http.get("/v1/key")).is_success:
+                    shown = standing.json()
+                    limits = {name: shown[name]["limit"] for name in QUOTAS if shown[name]}
+                    rights |= {(secret, what) for what in freedoms(limits | {"expires": shown["expires"]})}
                 rights |= {(secret, "status")} if http.get("/admin/status").is_success else set()
                 rights |= {(secret, "series")} if "gateway_key_" in http.get("/metrics").text else set()
                 if models and not templates:
@@ -208,6 +225,11 @@ class Walk:
             self.check()
             if step % 6 == 0:
                 self.mend()
+
+
+def freedoms(limits):
+    beyond = [right for right, (name, size) in BEYOND.items() if limits.get(name, size + 1) > size]
+    return beyond + ([] if limits.get("expires") else ["lasts"])
 
 
 def sha256(secret):

@@ -9,13 +9,14 @@ from msgspec import Struct
 
 from gateway.access.caller import Caller, Resources
 from gateway.access.held_bytes import out_of_memory
-from gateway.access.keys import Keyring
+from gateway.access.keys import Keyring, expired
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.origins import refuse_other_sites
 from gateway.api.http.parsing import Body
 from gateway.api.http.wire import ErrorFormat, openai_error
 from gateway.config.schema import ServerConfig
 from gateway.telemetry.logs import log, log_internal_error
+from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 
 if TYPE_CHECKING:
@@ -47,12 +48,16 @@ class Frontend:
     async def serve(self, route: Route, exchange: Exchange) -> None:
         record, tracing = exchange.record, self._tracing if route.runs_model else None
         span = tracing.start(record) if tracing else None
+        seconds = self.config.request_timeout_seconds
+        timer = asyncio.get_running_loop().call_later(seconds, _time_out, exchange, seconds) if seconds else None
         self._open.add(exchange)
         self._metrics.open_requests.inc()
         try:
             if error := await self._answer(route, exchange):
                 await exchange.fail(error)
         finally:
+            if timer:
+                timer.cancel()
             self._open.remove(exchange)
             self._metrics.open_requests.dec()
             if not (route.is_polled and record.status == 200):
@@ -66,6 +71,8 @@ class Frontend:
             caller = Caller(self.keyring.authenticate(exchange.headers), exchange.record, self._shared)
             if caller.key is None:
                 refuse_other_sites(exchange.headers, self.config)
+            elif caller.key.expires and caller.key.has_expired:
+                raise expired(caller.key)
             if route.body:
                 if self.is_draining:
                     raise _shutting_down()
@@ -92,6 +99,13 @@ class Frontend:
                 await caller.settle()
         return None
 
+    def log_unrouted(self, path: str, headers: dict[bytes, bytes], error: ApiError) -> str:
+        """With its key, so that an operator can find whose program asks for it. Gives the line's id."""
+        key = next((key.name for key in self.keyring.known(headers)), None)
+        record = RequestRecord(path[:200], key=key, status=error.status, error=error.code)
+        record.publish(self._metrics)
+        return record.id
+
     async def drop_stalled_clients(self) -> None:
         """One sweep for all, which costs less than a timer for every token."""
         seconds = self.config.client_timeout_seconds
@@ -115,6 +129,11 @@ class Frontend:
 
 def internal_error() -> ApiError:
     return ApiError(500, "internal_error", "The gateway failed. Its log has the place, under this request's id.")
+
+
+def _time_out(exchange: Exchange, seconds: float) -> None:
+    message = f"The request took more than the {seconds:g} s of `server.request_timeout_seconds`."
+    exchange.interrupt(ApiError(504, "request_timeout", message, headers={"x-should-retry": "false"}))
 
 
 def _shutting_down() -> ApiError:

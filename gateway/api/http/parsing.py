@@ -1,7 +1,6 @@
 """Reads a request's JSON into typed values, with errors that name the field."""
 
 import codecs
-import difflib
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,6 +11,7 @@ from msgspec import Struct
 
 from gateway.api.http.no_effect import Api
 from gateway.api.http.unread import has_unread
+from gateway.config.mistakes import nearest
 from gateway.types.errors import ApiError, invalid, unsupported
 from gateway.types.notice import FatalNotices, Notice
 
@@ -19,7 +19,6 @@ MAX_NESTING = 64
 # The parser holds the GIL, and `[],` takes 20 times its size in memory.
 _MAX_VALUES, _MAX_CONTAINERS = 2_000_000, 250_000
 _SLICE_BYTES = 2**16
-_CLOSE_GUESS = 0.85  # a slip of a letter or two. At 0.8, `min_tokens` would pass for `max_tokens`
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -62,7 +61,7 @@ def _outside_strings(marks: bytes) -> Iterator[list[bytes]]:
         quotes += len(parts) - 1
 
 
-class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+class Body(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     """A request's body. A field that is null counts as absent."""
 
     api: ClassVar[Api]
@@ -73,6 +72,12 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     refused: ClassVar[dict[str, tuple[object, str]]] = {}
 
     fail_on_notice: FatalNotices | None = None
+
+    @property
+    def given(self) -> tuple[str, ...]:
+        """The parameters that the client set. `defaults` leave those alone."""
+        names: tuple[str, ...] = self.__dict__.get("given", ())
+        return names
 
     @classmethod
     def parse(cls, body: bytes, notify: Callable[[Notice], None], ignores_unknown: bool = False) -> Self:
@@ -90,6 +95,7 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
         if ignores_unknown:
             fields = {name: fields[name] for name in cls.__struct_encode_fields__ if name in fields}
         request = convert(fields, cls)
+        request.__dict__["given"] = tuple(fields)
         if has_unread(document, cls, cls.api):
             notify("parameter_ignored")
         return request
@@ -136,6 +142,6 @@ def _explained(message: str, shape: type, place: str) -> ApiError:
     field = f"{place}.{match[2][:100]}".lstrip(".")
     if match[1] == "missing required":
         return invalid(field, "is required", "missing_required_parameter")
-    nearest = difflib.get_close_matches(field.lower(), getattr(shape, "__struct_encode_fields__", ()), 1, _CLOSE_GUESS)
-    hint = f". Did you mean `{nearest[0]}`?" if nearest else ""
+    guess = nearest(field, getattr(shape, "__struct_encode_fields__", ()))
+    hint = f". Did you mean `{guess}`?" if guess else ""
     return invalid(field, f"is not a parameter that the gateway knows{hint}", "unknown_parameter")

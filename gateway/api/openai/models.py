@@ -13,17 +13,17 @@ _STARTED = int(time.time())
 async def list_models(fleet: Fleet, _: Exchange, caller: Caller) -> Json:
     if fleet.names.is_starting:  # an empty list would say that the key may use no model
         raise fleet.names.not_found("", caller.key)
-    return {"object": "list", "data": [_card(fleet, name) for name in fleet.names.allowed(caller.key)]}
+    return {"object": "list", "data": [_card(fleet, name, caller) for name in fleet.names.listed(caller.key)]}
 
 
 async def get_model(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
     name = exchange.scope["path_params"]["name"].removeprefix("/")
     fleet.names.resolve(name, caller.key)
-    return _card(fleet, name)
+    return _card(fleet, name, caller)
 
 
-def _card(fleet: Fleet, name: str) -> Json:
-    models = [fleet.hosted.get(target.model) or fleet.model_of(target) for target in fleet.names.targets(name)]
+def _card(fleet: Fleet, name: str, caller: Caller) -> Json:
+    models = [fleet.hosted.get(each.model) or fleet.model_of(each) for each in fleet.names.targets(name, caller.key)]
     length = min(filter(None, (model.context_length for model in models)), default=None)
     about = {"id": name, "object": "model", "created": _STARTED, "owned_by": "verbatim-gateway"}
     return about | {"max_model_len": length, "task": models[0].task}

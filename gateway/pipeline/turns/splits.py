@@ -6,6 +6,7 @@ from gateway.access.caller import Caller
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel
+from gateway.pipeline.defaults import with_defaults
 from gateway.pipeline.turns.finding import History
 from gateway.types.conversation import Conversation
 from gateway.types.job import Job
@@ -14,12 +15,15 @@ _NOT_WRITTEN_HERE = ("unknown", "edited", "other_model", "store_unavailable")
 
 
 async def targets_of(fleet: Fleet, job: Job, caller: Caller) -> list[Target]:
-    sides = fleet.names.targets(job.model)
+    sides = fleet.names.targets(job.model, caller.key)
     if len(sides) < 2 or job.preferred_model or not isinstance(job.input, Conversation):
         return fleet.targets_of(job, caller.key)
     latest, is_kept = dict[str, int](), False
     for side in sides:
-        if isinstance(model := fleet.models.get(side.model), ChatModel) and History.is_kept(job, model, caller):
+        if not isinstance(model := fleet.models.get(side.model), ChatModel):
+            continue
+        layers = [layer for layer in (side.defaults, model.config.defaults) if layer]
+        if History.is_kept(with_defaults(job, layers), model, caller):
             found = await History(job, model, side.name, caller).find()
             is_kept = "store_unavailable" not in found.values()
             latest[side.name] = max((at for at, turn in found.items() if turn not in _NOT_WRITTEN_HERE), default=-1)
