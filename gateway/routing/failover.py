@@ -67,9 +67,7 @@ class FailoverStream:
         while True:
             replica, count_before = await slot.take(request, resumes=bool(self._count)), self._count
             try:
-                while rest := await self._attempt(replica, request, reader):
-                    request = rest
-                return
+                return await self._attempt(replica, request, reader)
             except BackendError as error:
                 failure = error
             self.prompt_is_sent = False
@@ -85,21 +83,23 @@ class FailoverStream:
                     self._written, self._count, request = [], 0, self._request
                     reader.restart()
 
-    async def _attempt(self, replica: Replica, request: GenerationRequest, reader: Reader) -> GenerationRequest | None:
-        """One generation on one replica. If that stops short of the budget and can go on, gives the rest."""
+    async def _attempt(self, replica: Replica, request: GenerationRequest, reader: Reader) -> None:
+        """One generation on one replica."""
         generation, expected = self._begin(replica, request)
         validate, config = DeltaValidator(self._prompter, generation).validate, self._config
         is_first, self.prompt_is_sent = not self._count, True
-        timeout = config.first_token_timeout_seconds
+        timeout, checked = config.first_token_timeout_seconds, -1
         if not generation.streamed:
             timeout += config.token_timeout_seconds * generation.max_tokens / _TOKENS_PER_TIMEOUT
         with Watchdog(timeout) as watchdog:
             async with aclosing(replica.backend.generate(generation)) as deltas:
                 async for delta in deltas:
                     validate(delta)
-                    if expected and delta.prompt_tokens is not None:
-                        self._check_count(replica, generation, expected, delta.prompt_tokens)
-                        expected = 0
+                    if delta.prompt_tokens is not None and delta.prompt_tokens != checked:
+                        checked = delta.prompt_tokens
+                        self._check_count(replica, generation, expected, checked)
+                    if delta.notices:
+                        self._record.notify(*delta.notices)
                     if delta.cached_tokens is not None:
                         replica.reports_cached_tokens = True
                         self.cached_tokens = delta.cached_tokens if is_first else self.cached_tokens
@@ -109,10 +109,8 @@ class FailoverStream:
                     replica.deltas += 1
                     self._written += delta.ids
                     self._count += len(delta.ids) + delta.unreported
-                    if delta.resumable and (rest := await self._rest_on(replica)):
-                        return None if await reader.read(replace(delta, finish=None)) else rest
                     if await reader.read(delta):
-                        return None
+                        return
                     watchdog.expect_within(config.token_timeout_seconds)
         raise BackendError("the stream ended before its last event")
 
@@ -177,13 +175,6 @@ class FailoverStream:
             why = obstacle or f"it has been resumed {limit} times"
             raise as_api_error(failure, f"The reply cannot be resumed: {why}.")
         return await self._rest()
-
-    async def _rest_on(self, replica: Replica) -> GenerationRequest | None:
-        """The rest of the reply, if the replica that stopped short can go on with it in the slot that it holds."""
-        if self._obstacle_to_resuming():
-            return None
-        rest = await self._rest()
-        return None if rest.refusal_by(replica) else rest
 
     def _obstacle_to_resuming(self) -> str | None:
         request = self._request

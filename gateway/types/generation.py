@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.types.image import Image
+from gateway.types.notice import Notices
 
 Schema = dict[str, Any]
 _TextKind = Literal["regex", "choice", "grammar"]
@@ -109,5 +110,5 @@ class Delta(Struct, frozen=True, gc=False):
     prompt_tokens: int | None = None  # the engine's own count, on whichever delta it is known
     cached_tokens: int | None = None
     unreported: int = 0  # tokens that the engine counted beyond `ids`
-    resumable: bool = False  # with "length": the engine stopped short of the budget, and would go on if asked again
+    notices: Notices = ()  # what the backend had to change while it wrote
     prompt_logprobs: list[Logprobs] | None = None  # with the first token: of each id of the prompt but its first

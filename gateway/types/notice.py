@@ -12,7 +12,7 @@ Notice = Literal[
     Literal["reasoning_capped", "call_regenerated", "strict_not_enforced", "schema_relaxed", "logprobs_processed"],
     Literal["schema_narrowed", "schema_bound_reached"],
     Literal["model_fallback", "response_not_stored", "schema_broken", "bytes_replaced", "sampling_restarted"],
-    Literal["unexplained_marker", "unverified"],
+    Literal["unexplained_marker", "unverified", "reply_retokenized"],
 ]
 Notices = tuple[Notice, ...]
 FatalNotices = bool | Notices  # all, none, or these

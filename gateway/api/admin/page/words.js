@@ -44,6 +44,7 @@ const NOTICES = {
   unexplained_marker: "The reply has a control token or a marker that the model's format does not explain.",
   bytes_replaced: "The model wrote bytes that are not UTF-8, and a replacement character stands for them.",
   sampling_restarted: "The reply went on in a new generation, where the seed or the penalties began again.",
+  reply_retokenized: "A long reply went on from its own text, which TGI split into other tokens than the model wrote.",
   schema_broken: "The answer does not fit its schema, although the engine had a grammar for it.",
   schema_bound_reached: "A string or a list ends exactly at its schema's bound, so the grammar may have cut it short.",
   schema_narrowed: "This backend's grammar cannot write some characters that the schema allows.",
