@@ -1,7 +1,7 @@
 """Hugging Face's Text Generation Inference. It takes text, and adds the tokenizer's BOS by itself."""
 
+import asyncio
 import math
-from collections import deque
 from collections.abc import AsyncGenerator
 from ctypes import c_float
 from typing import Any, Literal
@@ -10,14 +10,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.backends.base import BackendError, BusyError, EngineInfo, Refusal, RejectedError
+from gateway.backends.base import BackendContext, BackendError, BusyError, EngineInfo, Refusal, RejectedError
 from gateway.backends.remote import RemoteBackend, Size
+from gateway.backends.tgi_failures import FAILED_BEFORE, GrammarGuard
 from gateway.backends.tgi_grammar import for_tgi, grammar_refusal, is_narrowed
+from gateway.backends.tgi_rounds import ENDING, ROUND, Round, Rounds
 from gateway.grammar.schemas import regex_of
 from gateway.types.generation import Delta, Generation, Logprobs, Sampling
 from gateway.types.notice import Notices
 
-_ROUND = 1024  # TGI generates in rounds of this many tokens, and its grammar starts again in each
 _MAX_TOP_TOKENS = 5  # TGI's default, which /info does not report
 _CHANGE_SCORES = ("top_k", "top_p", "typical_p", "repetition_penalty", "scaled_frequency_penalty", "watermark")
 
@@ -73,17 +74,24 @@ class TgiBackend(RemoteBackend):
     supported = ("typical_p", "scaled_frequency_penalty", "watermark", "prompt_logprobs", "regex", "choice")
     load_gauges = ("tgi_batch_current_size", "tgi_queue_size")
     _max_stops = 4
+    _rounds: Rounds
+
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        self._grammars = GrammarGuard(context.vocabulary)
 
     async def start(self) -> EngineInfo:
         info = await self.ask("/info", _Info)
         self._max_stops = info.max_stop_sequences
-        return EngineInfo(
+        engine = EngineInfo(
             context_length=info.max_total_tokens,
             max_prompt_tokens=info.max_input_tokens,
-            max_grammar_tokens=_ROUND,
+            max_grammar_tokens=ROUND,  # its grammar would start again in the next round
             slots=info.max_concurrent_requests,
             source=info.model_id,
         )
+        self._rounds = Rounds(self.context, engine)
+        return engine
 
     async def tokenize(self, text: str) -> list[int]:
         return [token.id for token in await self.ask("/tokenize", list[_Token], {"inputs": text})]
@@ -123,45 +131,85 @@ class TgiBackend(RemoteBackend):
             return Refusal("alternatives", f"tgi gives at most {_MAX_TOP_TOKENS} alternatives")
         if sampling.prompt_logprobs:
             return Refusal("prompt_logprobs", "tgi gives no alternatives for a prompt's tokens; set `logprobs` to 0")
+        if sampling.is_constrained and self._grammars.has_failed(sampling):
+            return Refusal("regex" if sampling.schema is None else "schema", FAILED_BEFORE)
         return grammar_refusal(sampling, self.context.vocabulary) or super().refusal(sampling)
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
-        body = {"inputs": generation.text, "parameters": self._parameters(generation)}
-        with_logprobs = generation.sampling.logprobs is not None
+    def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        sampling = generation.sampling
+        if sampling.is_constrained and not self._grammars.has_compiled(sampling):
+            return self._grammars.first_use(sampling, self._stream(generation))
+        return (
+            self._stream(generation)
+            if generation.streamed or generation.max_tokens > ROUND
+            else self._whole(generation)
+        )
+
+    async def _whole(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         scores = await self._prompt_logprobs(generation)
-        if not generation.streamed:
-            async with self.http.generation("/generate", body, generation.traceparent) as call:
-                details = _decode_reply(await call.read()).details
-                counted = call.headers.get("x-prompt-tokens", "")
-                details.input_length = int(counted) if counted.isdecimal() else None
-                if not details.tokens:
-                    raise BackendError("the reply has no tokens")
-                delta = _delta(details.tokens, details.top_tokens, with_logprobs, details)
-            yield replace(delta, prompt_logprobs=scores)
-            return
-        async with self.http.generation("/generate_stream", body, generation.traceparent) as call:
-            count, latest = 0, deque[int](maxlen=4)  # no character has more tokens
-            while True:
-                for data in await call.events():
-                    event = _decode_event(data)
-                    if event.token is None:
-                        raise _error(event)
-                    count += 1
-                    latest.append(event.token.id)
-                    top = [event.top_tokens] if event.top_tokens else None
-                    delta = _delta([event.token], top, with_logprobs, event.details)
-                    if scores is not None and count == 1:
-                        delta = replace(delta, prompt_logprobs=scores)
-                    if event.details:
-                        # TGI begins no round that lacks room for all its tokens, however few of them are wanted.
-                        is_short = event.details.finish_reason == "length" and _ROUND <= count < generation.max_tokens
-                        yield replace(delta, resumable=is_short)
-                        return
-                    if count % _ROUND == 0 and self.context.vocabulary.decode(latest).endswith("\ufffd"):
-                        # TGI drops the text of a round that ends inside a character, and would begin the reply again.
-                        yield replace(delta, finish="length")
-                        return
-                    yield delta
+        body = self._body(generation, generation.max_tokens)
+        async with self.http.generation("/generate", body, generation.traceparent) as call:
+            details = _decode_reply(await call.read()).details
+            counted = call.headers.get("x-prompt-tokens", "")
+            details.input_length = int(counted) if counted.isdecimal() else None
+            if not details.tokens:
+                raise BackendError("the reply has no tokens")
+            delta = _delta(details.tokens, details.top_tokens, generation.sampling.logprobs is not None, details)
+        yield replace(delta, prompt_logprobs=scores)
+
+    async def _stream(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        with_logprobs, stop_ids = (
+            generation.sampling.logprobs is not None,
+            generation.sampling.stop_ids(generation.stop_ids),
+        )
+        scores = await self._prompt_logprobs(generation)
+        this: Round | None = await self._rounds.first(generation)
+        while this:
+            written: list[int] = []
+            held: list[Delta] = []  # tokens after which the next round could not begin
+            details, ending_from = None, this.length if this.is_last else this.length - ENDING
+            body = self._body(this.generation, this.length)
+            async with self.http.generation("/generate_stream", body, generation.traceparent) as call:
+                while details is None:
+                    for data in await call.events():
+                        event = _decode_event(data)
+                        if event.token is None:
+                            raise _error(event)
+                        written.append(event.token.id)
+                        top, details = [event.top_tokens] if event.top_tokens else None, event.details
+                        delta = _delta([event.token], top, with_logprobs, None)
+                        if scores is not None:
+                            delta, scores = replace(delta, prompt_logprobs=scores), None
+                        if details is None and len(written) <= ending_from:
+                            yield delta
+                            continue
+                        held.append(delta)
+                        if details:
+                            break
+                        if self._rounds.may_end(written, len(held)):
+                            while held:
+                                yield held.pop(0)
+            if details.input_length is not None:
+                held[0] = replace(held[0], prompt_tokens=details.input_length - this.added_tokens)
+            is_full = details.finish_reason == "length" and len(written) == this.length
+            if this.is_last or not is_full or written[-1] in stop_ids:  # it reports `length` for an EOS there
+                this, held[-1] = None, replace(held[-1], finish=_finish(details))
+            else:
+                this, held = await self._next_round(this, written, held)
+            for delta in held:
+                yield delta
+
+    async def _next_round(self, last: Round, written: list[int], held: list[Delta]) -> tuple[Round | None, list[Delta]]:
+        """With the deltas that end this one. Tokens that the next cannot begin after are left for it to write again."""
+        kept = held if self._rounds.may_end(written, len(held)) else []
+        following = await asyncio.to_thread(self._rounds.after, last, written[: len(written) - len(held) + len(kept)])
+        if following is None:
+            return None, [*held[:-1], replace(held[-1], finish="length")]
+        notices: Notices = ("reply_retokenized",) if following.is_retokenized else ()
+        return following, [*kept, Delta([], prompt_tokens=held[0].prompt_tokens, notices=notices)]
+
+    def _body(self, generation: Generation, length: int) -> dict[str, Any]:
+        return {"inputs": generation.text, "parameters": {"max_new_tokens": length} | self._parameters(generation)}
 
     def _parameters(self, generation: Generation) -> dict[str, Any]:
         """TGI refuses neutral values such as top_p 1 and temperature 0, so those are left out."""
@@ -172,7 +220,6 @@ class TgiBackend(RemoteBackend):
             ends = [end for end in ends if end != "</s>"]
         stops = [*ends, *generation.stop_strings]
         parameters: dict[str, Any] = {
-            "max_new_tokens": generation.max_tokens,
             "details": True,
             "stop": stops[: self._max_stops],
             "do_sample": sampling.temperature > 0,  # without it, temperature 1 is greedy
@@ -210,8 +257,12 @@ def _delta(
         ]
     if details is None:
         return Delta(ids, logprobs)
+    return Delta(ids, logprobs, _finish(details), details.input_length)
+
+
+def _finish(details: _Details) -> Literal["stop", "length"]:
     # A stop sequence that the gateway does not find too, such as a marker spelt out, has cut the reply short.
-    return Delta(ids, logprobs, "stop" if details.finish_reason == "eos_token" else "length", details.input_length)
+    return "stop" if details.finish_reason == "eos_token" else "length"
 
 
 def _logprob(token: _Token) -> float:

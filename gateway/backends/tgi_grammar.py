@@ -1,8 +1,9 @@
-"""What TGI's grammars can enforce, and the form in which they take a schema. Its router has an early outlines-core."""
+"""What TGI's grammars can enforce, and the form in which they take a schema. It has outlines-core 0.1.26."""
 
 import json
 import math
 import re
+import string
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
@@ -16,8 +17,9 @@ from gateway.types.generation import Sampling, Schema
 _MAX_REPEATS, _MAX_PATTERN_CHARACTERS = 32, 1000
 # What its regular expressions surely have: no anchors, flags, lazy repeats, nested classes or Unicode properties.
 _ESCAPE = r"\\[dDwWsSnrt\W]"
+_CLASS = rf"\[(?:{_ESCAPE}|(?!&&|--|~~|\|\|)[^][\\])++\]"
 _PLAIN_REGEX = re.compile(
-    rf"(?:{_ESCAPE}|\[(?:{_ESCAPE}|[^][\\])++\]|\(\?:|\((?!\?)|(?:[*+?]|{{\d+,?\d*}})(?![*+?{{])|[^][\\^$(*+?{{}}])*+"
+    rf"(?:{_ESCAPE}|{_CLASS}|\(\?:|\((?!\?)|(?:[*+?]|{{\d+,?\d*}})(?![*+?{{])|[^][\\^$(*+?{{}}])*+"
 )
 _DEFINITIONS = ("$defs", "definitions")
 _GIVES_A_TYPE = ("type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")
@@ -38,7 +40,9 @@ _DATE_TIME = (
 def grammar_refusal(sampling: Sampling, vocabulary: Vocabulary) -> Refusal | None:
     """TGI does not check a pattern, and one that it cannot compile fails every request in the batch."""
     if sampling.schema is not None:
-        return _schema_refusal(sampling.schema)
+        return _schema_refusal(sampling.schema) or _token_refusal(
+            "schema", _rare_characters(sampling.schema), vocabulary
+        )
     if not (regex := regex_of(sampling)):
         return None
     if len(regex) > _MAX_PATTERN_CHARACTERS:
@@ -47,28 +51,84 @@ def grammar_refusal(sampling: Sampling, vocabulary: Vocabulary) -> Refusal | Non
         return refusal
     if _may_write_nothing(regex):
         return Refusal("regex", "tgi fails on a pattern that is empty, or has a part that can match no character")
-    if set(regex) - {" ", *vocabulary.decode(vocabulary.encode(regex))}:
-        return Refusal("regex", "tgi fails on a character for which the model has no token")
-    return None
+    return _token_refusal("regex", regex, vocabulary)
 
 
 def for_tgi(schema: Schema) -> Schema:
     """The same schema, in a form that its grammar reads rightly."""
-    written: Schema = json.loads(json.dumps(schema))  # a copy in which no part stands in two places
-    for part in list(subschemas(written)):
+    written = _with_plain_references(schema)
+    for part in subschemas(written):  # which goes on into what each step has put there
+        _spell_out_values(part)
+        if isinstance(part.get("type"), list):
+            _split_types(part, is_root=part is written)
         if part.get("format") == "date-time" and "pattern" not in part:
             part["pattern"] = _DATE_TIME
-        if (
-            "pattern" in part
-        ):  # it is pasted between the quotes with no brackets, and without anchors only if it has both
+        # It is pasted between the quotes with no brackets, and loses its anchors only if it has both.
+        if "pattern" in part:
             part["pattern"] = f"^({_unanchored(part['pattern'])})$"
-        if isinstance(part.get("properties"), dict):  # so are the names
+        if isinstance(part.get("properties"), dict):  # the names are pasted too
             part["properties"] = {_escaped(name): value for name, value in part["properties"].items()}
             if isinstance(part.get("required"), list):
                 part["required"] = list(map(_escaped, part["required"]))
-        if isinstance(part.get("type"), list):
-            _split_types(part, is_root=part is written)
     return written
+
+
+def _with_plain_references(schema: Schema) -> Schema:
+    """A copy whose every `$ref` is a number in `$defs`. TGI reads no escape in one, and rewriting moves its target."""
+
+    def copy_of(part: Schema | None) -> Schema:
+        copy: Schema = json.loads(json.dumps(part or {}))  # in which no part stands in two places
+        for each in subschemas(copy):
+            for keyword in _DEFINITIONS:
+                each.pop(keyword, None)
+            if isinstance(each.get("$ref"), str):
+                each["$ref"] = f"#/$defs/{numbers[each['$ref']]}"
+        return copy
+
+    numbers = {pointer: str(number) for number, pointer in enumerate(sorted(_references_in_order(schema)))}
+    definitions = {number: copy_of(resolve(schema, pointer)) for pointer, number in numbers.items()}
+    return copy_of(schema) | ({"$defs": definitions} if definitions else {})
+
+
+def _spell_out_values(part: Schema) -> None:
+    """It takes no object or array in an `enum` or a `const`, so each becomes a schema that allows only that value."""
+
+    def only(value: object) -> Schema:
+        if isinstance(value, dict):
+            properties = {name: {"const": each} for name, each in value.items()}
+            return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
+        if isinstance(value, list):
+            items = {"prefixItems": [{"const": each} for each in value]} if value else {"maxItems": 0}
+            return {"type": "array", **items}
+        return {"const": value}
+
+    values = _values(part)
+    if any(isinstance(value, dict | list) for value in values):
+        part.clear()
+        part["anyOf"] = list(map(only, values))
+
+
+def _values(part: Schema) -> list[object]:
+    values = [part["const"]] if "const" in part else part.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _rare_characters(schema: Schema) -> str:
+    """Those beyond ASCII that it makes the model write. The check `grammar` finds a model that cannot write JSON."""
+    literals = [(list(_named(part)), _values(part), part.get("pattern")) for part in subschemas(schema)]
+    return re.sub("[ -~]+", "", json.dumps(literals, ensure_ascii=False))
+
+
+def _named(part: Schema) -> Schema:
+    properties = part.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _token_refusal(parameter: str, text: str, vocabulary: Vocabulary) -> Refusal | None:
+    characters = set(text) - {" "}
+    if characters and characters - set(vocabulary.decode(vocabulary.encode(" ".join(characters)))):
+        return Refusal(parameter, "tgi fails on a character for which the model has no token")
+    return None
 
 
 def is_narrowed(schema: Schema | None) -> bool:
@@ -108,9 +168,17 @@ def _unanchored(pattern: str) -> str:
 
 
 def _may_write_nothing(regex: str) -> bool:
-    excluded = (set(re.findall(r"\\.", each)) for each in re.findall(r"\[\^(?:\\.|[^]\\])*", regex))
-    excludes_all = any({f"\\{kind}", f"\\{kind.upper()}"} <= escapes for escapes in excluded for kind in "dsw")
-    return excludes_all or bool(_NEVER_REPEATED.search(regex)) or not _NO_CHARACTER.sub("", regex)
+    classes = (each for each in re.findall(rf"\\.|{_CLASS}", regex, re.DOTALL) if each[0] == "[")
+    if not all(_matches_a_character(each) for each in classes):
+        return True
+    return bool(_NEVER_REPEATED.search(regex)) or not _NO_CHARACTER.sub("", regex)
+
+
+def _matches_a_character(character_class: str) -> bool:
+    try:  # TGI's \w, \d and \s are ASCII's
+        return bool(re.search(character_class, f"{string.printable}é字{character_class}", re.ASCII))
+    except re.error:
+        return False
 
 
 def _regex_refusal(regex: str) -> Refusal | None:
@@ -122,13 +190,15 @@ def _regex_refusal(regex: str) -> Refusal | None:
 
 
 def _schema_refusal(schema: Schema) -> Refusal | None:
-    if not schema.get("properties") or "anyOf" in schema:
+    if not schema.get("properties") or "anyOf" in schema or _values(schema):
         return Refusal("schema", "tgi's grammar needs one object with named `properties` at the top")
     try:
         references = _references_in_order(schema)
     except CycleError:
         return Refusal("schema", "tgi's grammar is a regular expression, and cannot follow a recursive `$ref`")
-    if any(part.keys().isdisjoint(_GIVES_A_TYPE) for part in subschemas(schema)):
+    if not all(pointer.startswith("#/") and resolve(schema, pointer) for pointer in references):
+        return Refusal("schema", "tgi's grammar follows only a `$ref` that is a path to a schema, such as #/$defs/name")
+    if any(map(_allows_any_value, subschemas(schema))):
         # Its alternatives for "any value" lack their brackets, so the reply may end after one of them.
         return Refusal("schema", "tgi's grammar needs a `type` for every value")
     if _repeats(schema, references) > _MAX_REPEATS:
@@ -140,17 +210,20 @@ def _schema_refusal(schema: Schema) -> Refusal | None:
     return ignored_keyword(schema, "tgi", _ignored)
 
 
+def _allows_any_value(part: Schema) -> bool:
+    lists = (part.get(keyword) for keyword in ("anyOf", "oneOf", "prefixItems"))
+    listed = (each for held in lists if isinstance(held, list) for each in held)
+    inner = (part.get("items"), *_named(part).values(), *listed)
+    return part.keys().isdisjoint(_GIVES_A_TYPE) or any(each is True for each in inner)
+
+
 def _ignored(part: Schema) -> Iterator[str]:
     yield from (*BOUNDS, *lost_in_pasting(part))
     if "properties" not in part and part.get("additionalProperties") is False:
         yield "additionalProperties"
     if not _PLAIN_REGEX.fullmatch(_unanchored(str(part.get("pattern", "")))):
         yield "pattern"
-    if "~" in str(part.get("$ref")):
-        yield "$ref"
-    if isinstance(part.get("const"), dict | list):
-        yield "const"
-    if isinstance(values := part.get("enum"), list) and any(isinstance(each, dict | list) for each in values):
+    if not _values(part):
         yield "enum"
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from urllib.parse import unquote
 
 from gateway.types.generation import Sampling, Schema
 
@@ -61,6 +62,9 @@ def children(schema: Schema) -> Iterator[tuple[str, Schema]]:
 def resolve(root: Schema, pointer: str) -> Schema | None:
     """What a `$ref` within the schema points at."""
     target: object = root
-    for step in pointer.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
+    for step in unquote(pointer).split("/")[1:]:
+        if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target if isinstance(target, dict) else None

@@ -10,9 +10,11 @@ from gateway.backends.base import BackendContext
 from gateway.backends.tgi_grammar import for_tgi
 from gateway.config.schema import BackendConfig
 from gateway.types.generation import Sampling
-from tests.support.tgi_rules import Grammar, TgiError, grammar_regex
+from tests.support.tgi_rules import Grammar, TgiError, grammar_regex, regex_as_early_outlines
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+NESTED = [{'b"': [1.5, None, {"c": "d"}]}, {}, [], [[]], "e", True]
+INTO_A = "#/properties/a/properties/%22"
 ALL = ("tgi", "llamacpp", "vllm-http")
 # The schema of one value, JSON that breaks it, and the backends that refuse it.
 CASES = {
@@ -42,9 +44,12 @@ CASES = {
     "$ref": ({"$ref": "#/$defs/text", "description": "A name"}, "1", ()),
     "beside $ref": ({"$ref": "#/$defs/text", "maxLength": 1}, '"abc"', ALL),
     "recursion": ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "1", ("tgi",)),
-    "an object in an enum": ({"enum": [{"b": 1}]}, "1", ("tgi",)),
-    "an array as a constant": ({"const": [1]}, "1", ("tgi",)),
-    "an escape in a $ref": ({"$ref": "#/$defs/a~1b"}, "1", ("tgi",)),
+    "an object in an enum": ({"enum": [{"b": 1}]}, '{"b": 2}', ()),
+    "an array as a constant": ({"const": [1]}, "[1, 1]", ()),
+    "an escape in a $ref": ({"$ref": "#/$defs/a~1b"}, '"a"', ()),
+    "a $ref to nothing": ({"$ref": "#name"}, "1", ("tgi",)),
+    "an empty enum": ({"enum": []}, "", ("tgi",)),
+    "items of any value": ({"type": "array", "items": True}, "1", ("tgi",)),
     "lazy pattern": (STRING | {"pattern": "^a+?$"}, '"z"', ("tgi",)),
     "alternatives": (STRING | {"pattern": "^yes|no$"}, '"yes', ()),
     "two types": ({"type": ["string", "null"], "maxLength": 2}, '"abc"', ()),
@@ -55,7 +60,7 @@ CASES = {
 
 
 def whole(value):
-    definitions = {"text": STRING, "short": STRING | {"maxLength": 10}}
+    definitions = {"text": STRING, "a/b": INTEGER, "short": STRING | {"maxLength": 10}}
     return {"type": "object", "properties": {"a": value}, "required": ["a"], "$defs": definitions}
 
 
@@ -67,14 +72,23 @@ async def test_what_each_backend_refuses(kind):
     assert refused == {name for name, (_, _, kinds) in CASES.items() if kind in kinds}
 
 
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.full)])
+def to_regex(request):
+    return request.getfixturevalue("tgi_outlines").to_regex if request.param == "real" else regex_as_early_outlines
+
+
+@pytest.fixture
+def tgi_allows(to_regex):
+    def allows(value, text, rewrite=for_tgi):
+        return re.fullmatch(grammar_regex(Grammar("json", rewrite(whole(value))), to_regex), f'{{"a": {text}}}')
+
+    return allows
+
+
 @pytest.mark.parametrize("name", [name for name, (_, _, kinds) in CASES.items() if "tgi" not in kinds])
-def test_tgis_grammar_library_enforces_what_is_not_refused(name):
+def test_tgis_grammar_library_enforces_what_is_not_refused(name, tgi_allows):
     value, broken, _ = CASES[name]
     assert not tgi_allows(value, broken)
-
-
-def tgi_allows(value, text):
-    return re.fullmatch(grammar_regex(Grammar("json", for_tgi(whole(value)))), f'{{"a": {text}}}')
 
 
 @pytest.mark.parametrize(
@@ -87,19 +101,38 @@ def tgi_allows(value, text):
         ({"type": "object", "properties": {'b"\\\n': INTEGER}, "required": ['b"\\\n']}, [{'b"\\\n': 1}]),
         (STRING | {"pattern": "^yes|no$"}, ["yes", "no"]),
         (STRING | {"pattern": "^yes"}, ["yes"]),
+        ({"enum": NESTED}, NESTED),
+        ({"type": "object", "properties": {"b": INTEGER}, "const": {"b": 1}}, [{"b": 1}]),
+        ({"$ref": "#/$defs/a~1b"}, [1]),
+        ({"$ref": "#/$defs/a%7E1b"}, [1]),
+        ({"type": ["object", "null"], "properties": {'"': INTEGER, "c": {"$ref": INTO_A}}}, [{'"': 1, "c": 2}]),
+        ({"anyOf": [INTEGER, {"type": "array", "items": {"$ref": "#/properties/a/anyOf/0"}}]}, [1, [2]]),
         (STRING | {"format": "date-time"}, ["2026-12-31T23:59:59.5+01:00", "2026-01-01T00:00:00Z"]),
     ],
 )
-def test_tgi_gets_a_schema_in_a_form_that_allows_its_values(value, allowed):
+def test_tgi_gets_a_schema_in_a_form_that_allows_its_values(value, allowed, tgi_allows):
     assert [each for each in allowed if tgi_allows(value, json.dumps(each))] == allowed
 
 
 @pytest.mark.parametrize("value", [{"type": ["string", "null"]}, {"enum": [{"b": 1}]}, {"$ref": "#/$defs/a~1b"}])
-def test_the_test_server_refuses_what_tgi_does(value):
+def test_the_test_server_refuses_what_tgi_does(value, to_regex):
     with pytest.raises(TgiError) as caught:
-        grammar_regex(Grammar("json", whole(value)))
+        grammar_regex(Grammar("json", whole(value)), to_regex)
     assert "cannot compile regex from schema" in caught.value.body["error"]
 
 
-def test_the_test_server_writes_no_newline_in_a_string():
+@pytest.mark.parametrize(
+    ("value", "broken"),
+    [
+        ({"type": "object", "properties": {'b"c': INTEGER}}, '{"b"c": 1}'),
+        (STRING | {"format": "date-time"}, '"20261-01-01T00:00:00Z"'),
+        (STRING | {"pattern": "^yes|no$"}, '"yes'),
+    ],
+)
+@pytest.mark.parametrize("to_regex", [pytest.param("real", marks=pytest.mark.full)], indirect=True)
+def test_tgi_breaks_these_schemas_unless_they_are_rewritten(value, broken, tgi_allows):
+    assert tgi_allows(value, broken, rewrite=dict) and not tgi_allows(value, broken)
+
+
+def test_the_test_server_writes_no_newline_in_a_string(tgi_allows):
     assert tgi_allows(STRING, json.dumps('"')) and not tgi_allows(STRING, json.dumps("\n"))

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.engines import text_of
 from tests.support.folders import model_folder
-from tests.support.process import Gateway, one_model, stream_events, wait_until
+from tests.support.process import Gateway, one_model, stream_events
 from tests.support.replies import error_of
 from tests.support.scripted import Script
 from tests.support.tgi_server import TgiServer
@@ -59,8 +59,8 @@ def object_of(value, **keywords):
     ],
 )
 def test_neutral_values_are_left_out_and_the_limit_never_is(tgi, gateway, given, sent):
-    usage = gateway.chat(extra_body=given).usage
-    always = {"details": True, "stop": ["<|im_end|>"], "max_new_tokens": 4096 - usage.prompt_tokens}
+    gateway.chat(extra_body=given)
+    always = {"details": True, "stop": ["<|im_end|>"], "max_new_tokens": 1024}
     assert tgi.requests[-1]["parameters"] == always | sent
 
 
@@ -93,12 +93,13 @@ def test_a_cut_inside_a_character_keeps_the_text_before_it(tgi, gateway, stream)
 
 
 @both_ways
-def test_overshoot_is_cut_off_and_aborted(tgi, gateway, stream):
-    tgi.say(" word", ends=False, fault="hang", fault_after=1600)
+def test_a_limit_beyond_one_round_is_not_overshot(tgi, gateway, stream):
+    tgi.say(" word", ends=False)
+    before = tgi.tokens_made
     text, choice, usage = outcome(gateway, stream, max_tokens=1500)
     assert (text, usage.completion_tokens) == (" word" * 1500, 1500)
     assert choice.truncation == {"cause": "request_limit", "cut": "text", "limit": 1500, "looping": True}
-    wait_until(lambda: tgi.running == 0)
+    assert tgi.tokens_made - before == 1500
 
 
 @pytest.fixture(scope="module")
@@ -143,13 +144,6 @@ def test_the_choices_copies_of_a_prompt_are_bounded_by_its_text(start_gateway):
         assert error_of(gateway.post("/v1/completions", prompt=[longest] * 20_000, n=128))["param"] == "n"
 
 
-def test_ids_that_no_text_gives_end_the_reply_at_the_round(tight):
-    tgi, gateway = tight
-    tgi.say([*tgi.encode(" w"), *tgi.encode("ord"), *tgi.encode(" word") * 100], ends=False)
-    choice = gateway.chat(" word" * 170).choices[0]
-    assert choice.truncation == {"cause": "backend_limit", "cut": "text", "limit": 1024, "looping": True}
-
-
 @pytest.mark.parametrize(
     ("sampling", "is_processed"),
     [
@@ -169,14 +163,11 @@ def test_logprobs_that_are_not_the_models_own_get_a_notice(tgi, gateway, samplin
     assert ("logprobs_processed" in response.headers.get("x-gateway-notice", "")) == is_processed
 
 
-def test_a_reply_that_outgrows_max_input_tokens_ends_at_the_backends_limit(tgi, gateway):
+def test_a_reply_that_outgrows_max_input_tokens_ends_a_whole_round_beyond_it(tgi, gateway):
     tgi.say(" word", ends=False)
-    assert gateway.chat().choices[0].truncation == {
-        "cause": "backend_limit",
-        "cut": "text",
-        "limit": 3072,
-        "looping": True,
-    }
+    reply = gateway.chat(" word" * 2500)
+    assert reply.choices[0].truncation["cause"] == "backend_limit"
+    assert reply.usage.total_tokens == 3000 + 1024
 
 
 @both_ways
@@ -310,19 +301,3 @@ def test_a_list_of_types_is_served_and_the_limit_of_a_string_is_told(tgi, gatewa
     tgi.say('{"a": null}')
     reply = gateway.post(response_format=object_of(value))
     assert (reply.status_code, reply.headers.get("x-gateway-notice")) == (200, notice)
-
-
-@pytest.mark.parametrize(
-    "constraint", [*({"regex": each} for each in (r"[^\s\S]", "x{0}", "(?:)")), {"choice": ["\x04"]}]
-)
-def test_a_pattern_that_would_fail_the_whole_batch_is_never_sent(tgi, gateway, constraint):
-    before = len(tgi.requests)
-    assert "tgi fails on" in error_of(gateway.post(structured_outputs=constraint))["message"]
-    assert len(tgi.requests) == before
-
-
-def test_a_round_that_ends_inside_a_character_ends_the_reply(tgi, gateway):
-    tgi.say([*tgi.encode(" word") * 1023, *tgi.encode("\U0001f9a9 word")])
-    choice = gateway.chat().choices[0]
-    assert (choice.finish_reason, choice.truncation["cause"]) == ("length", "backend_limit")
-    assert choice.message.content.count("word") == 1023

@@ -1,12 +1,18 @@
-"""TGI's own client and specification, for its test server and for the gateway's routes."""
+"""TGI's own client, specification and grammar library, for its test server and for the gateway's routes."""
 
 import json
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.support import needs
 from tests.support.clients import run_client
+
+OUTLINES = needs.TOOLS / "tgi-outlines"
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +27,28 @@ def tgi_client(tmp_path_factory):
         return json.loads(run_client(command, None, tmp_path_factory.mktemp("home"), stdin=json.dumps(calls)))
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tgi_outlines(tmp_path_factory):
+    """The router's `to_regex(schema)`, and the shard's `index(regex)` for SmolLM2. Errors are ValueErrors."""
+    if not OUTLINES.exists():
+        needs.missing("TGI's outlines-core")
+    tokenizer = hf_hub_download(needs.SMOLLM2, "tokenizer.json")
+    command = [sys.executable, "-P", needs.ROOT / "tests/support/tgi_outlines.py"]
+    environment = {"PYTHONPATH": str(OUTLINES), "HOME": str(tmp_path_factory.mktemp("home"))}
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+
+        def call(*arguments):
+            print(json.dumps(arguments), file=child.stdin, flush=True)
+            reply = json.loads(child.stdout.readline())
+            if "raised" in reply:
+                raise ValueError(reply["raised"])
+            return reply["value"]
+
+        yield SimpleNamespace(
+            to_regex=lambda schema: call("to_regex", schema), index=lambda regex: call("index", regex, tokenizer)
+        )
 
 
 @pytest.fixture(scope="session")

@@ -115,36 +115,40 @@ def round_length(input_length, max_new_tokens, limits):
 
 
 def _check_as_early_outlines(part):
-    """The router pins a version of outlines-core that was never released, and that refuses more than ours."""
+    """TGI's outlines-core refuses more than ours."""
     if not isinstance(part, dict):
         return
     if "properties" not in part:
         for keyword, values in (("enum", part.get("enum", ())), ("const", [part.get("const")])):
             if any(isinstance(value, dict | list) for value in values):
-                raise ValueError(f"cannot compile regex from schema: Unsupported data type in {keyword}")
+                raise ValueError(f"Unsupported data type in {keyword}")
         if "~" in part.get("$ref", ""):
-            raise ValueError("cannot compile regex from schema: Invalid reference path")
+            raise ValueError("Invalid reference path")
         if isinstance(part.get("type"), list) and part.keys().isdisjoint(("anyOf", "oneOf", "enum", "const", "$ref")):
-            raise ValueError("cannot compile regex from schema: 'type' must be a string")
+            raise ValueError("'type' must be a string")
     named = [each for keyword in ("properties", "$defs", "definitions") for each in part.get(keyword, {}).values()]
     listed = [each for keyword in ("anyOf", "oneOf", "allOf", "prefixItems") for each in part.get(keyword, ())]
     for inner in (*named, *listed, part.get("items"), part.get("additionalProperties")):
         _check_as_early_outlines(inner)
 
 
-def grammar_regex(grammar):
-    """A schema becomes a regular expression through outlines-core, the library that TGI's router uses."""
-    if grammar is None or grammar.type == "regex":
-        return grammar and grammar.value
+def regex_as_early_outlines(schema):
+    """Our outlines-core, made to behave as TGI's. tests/backends/test_grammar.py holds it to that one."""
     from outlines_core.json_schema import build_regex_from_schema
 
+    _check_as_early_outlines(schema)
+    return build_regex_from_schema(json.dumps(schema)).replace(r'\\["\\/bfnrt]', r'\\["\\]')  # its only escapes
+
+
+def grammar_regex(grammar, to_regex=regex_as_early_outlines):
+    """The router turns a schema into a regular expression, and passes one on unchecked."""
+    if grammar is None or grammar.type == "regex":
+        return grammar and grammar.value
     try:
         schema = grammar.value["schema"] if grammar.type == "json_schema" else grammar.value
         schema = json.loads(schema) if isinstance(schema, str) else schema
         if "properties" not in schema:
-            raise ValueError("Grammar must have a 'properties' field")
-        _check_as_early_outlines(schema)
-        # The early one has no escapes but these two.
-        return build_regex_from_schema(json.dumps(schema)).replace(r'\\["\\/bfnrt]', r'\\["\\]')
+            raise invalid("grammar is not valid: Grammar must have a 'properties' field")
+        return to_regex(schema)
     except (KeyError, TypeError, ValueError) as error:
-        raise invalid(f"grammar is not valid: {error}") from None
+        raise invalid(f"grammar is not valid: cannot compile regex from schema: {error}") from None

@@ -21,13 +21,15 @@ from tests.support.scripted import (
     load_tokenizer,
     send_raw,
 )
-from tests.support.tgi_rules import Limits, Request, TgiError, check_parameters, grammar_regex, round_length
+from tests.support.tgi_rules import Limits, Request, TgiError, check_parameters, grammar_regex, invalid, round_length
 
 
 class TgiServer(ScriptedEngine):
     """Follows `script` as ScriptedEngine does, or with `model=True` runs SmolLM2 in nf4.
 
     While it runs, `use_tokenizer` swaps a tokenizer, and `prefill`, `healthy` and `limits` can be set.
+    With the fixture `tgi_outlines` as `outlines`, grammars are compiled by TGI's own library. A regex in
+    `broken_grammars` raises in the shard, whatever it is.
     A script's status 422, 424, 429 or 500 is TGI's error of that status. `requests` leaves out the probes.
     """
 
@@ -43,6 +45,7 @@ class TgiServer(ScriptedEngine):
         context=8192,
         port=0,
         grammars=True,  # False: it takes a grammar and ignores it
+        grammar_support=True,  # False: --disable-grammar-support
         **limits,
     ):
         self.use_tokenizer(tokenizer)
@@ -51,6 +54,8 @@ class TgiServer(ScriptedEngine):
         self.limits = Limits(**{"max_total_tokens": context, "max_input_tokens": context - 1} | limits)
         self.shard_inputs = []  # the ids that the weights got, for each round of each request
         self.tokens_made = 0
+        self.grammar_support, self.outlines, self.broken_grammars = grammar_support, None, set()
+        self.batch_errors = []  # each has failed every request that was running
         self._model = None
         if model:
             from tests.support import tgi_model
@@ -69,6 +74,24 @@ class TgiServer(ScriptedEngine):
 
     def backend(self, **settings):
         return {"type": "tgi", "url": self.url, **settings}
+
+    def recite(self, ids, **settings):
+        """Writes these ids, from wherever the prompt leaves off. The prompt of the first request has none of them."""
+        first = len(self.requests)
+
+        def script(body):
+            start, inputs = self.requests[first]["inputs"], body["inputs"]
+            opening = self.shard.encode(start).ids
+
+            def text_with(count):
+                return self.shard.decode(opening + ids[:count], False)
+
+            given = self.shard.decode(self.shard.encode(inputs).ids, False)
+            near = len(self.shard.encode(inputs).ids) - len(opening)
+            counts = sorted(range(max(0, near - 40), near + 40), key=lambda count: abs(count - near))
+            return Script(ids[next(count for count in counts if text_with(count) == given) :], **settings)
+
+        self.script = script
 
     @property
     def last_prompt(self):
@@ -199,6 +222,9 @@ class TgiServer(ScriptedEngine):
         if script.status != 200:
             raise _SCRIPTED_ERRORS[script.status](streamed)
         check_parameters(request, self.limits, streamed)
+        if request.parameters.grammar and not self.grammar_support:
+            raise invalid("grammar is not supported")
+        batch = len(self.batch_errors)
         self.running += 1
         self.most_running = max(self.most_running, self.running)
         try:
@@ -214,6 +240,8 @@ class TgiServer(ScriptedEngine):
                 if fault:
                     return
                 await asyncio.sleep(script.delay)
+                if self.batch_errors[batch:]:
+                    raise self.batch_errors[batch]
                 self.tokens_made += 1
                 yield event
         finally:
@@ -225,7 +253,7 @@ class TgiServer(ScriptedEngine):
         input_length = self._count(request.inputs, given)
         length = round_length(input_length, given.max_new_tokens, self.limits)
         budget = given.max_new_tokens or self.limits.max_total_tokens - input_length
-        regex = grammar_regex(given.grammar) if self.grammars else None
+        regex = self._compiled(given.grammar) if self.grammars and given.grammar else None
         seed = random.getrandbits(63) if given.seed is None else given.seed
         scripted = None if self._model else self._scripted_tokens(script, given)
         while length:
@@ -246,6 +274,18 @@ class TgiServer(ScriptedEngine):
                     event["details"]["input_length"] = input_length + script.miscount
                 yield event
 
+    def _compiled(self, grammar):
+        regex = grammar_regex(grammar, self.outlines.to_regex) if self.outlines else grammar_regex(grammar)
+        try:
+            if regex in self.broken_grammars:
+                raise ValueError("The vocabulary does not allow us to build a sequence that matches the input")
+            if self.outlines:
+                self.outlines.index(regex)
+        except ValueError as error:
+            self.batch_errors.append(_shard_error(error))
+            raise self.batch_errors[-1] from None
+        return regex
+
     def _next_length(self, text, given):
         try:
             return round_length(self._count(text, given), given.max_new_tokens, self.limits)
@@ -259,7 +299,7 @@ class TgiServer(ScriptedEngine):
             try:
                 id_, logprob, top = await anext(tokens)
             except ValueError as error:
-                raise TgiError(424, "generation", f"Request failed during generation: Server error: {error}") from None
+                raise _shard_error(error) from None
             ids.append(id_)
             if piece := self._new_text(ids[start:shown], ids[start:], skip_special=False):
                 start, shown = shown, len(ids)
@@ -289,9 +329,13 @@ class TgiServer(ScriptedEngine):
             yield id_, script.logprob, [(id_ + rank, script.logprob - rank) for rank in range(given.top_n_tokens or 0)]
 
 
+def _shard_error(cause):
+    return TgiError(424, "generation", f"Request failed during generation: Server error: {cause}")
+
+
 _SCRIPTED_ERRORS = {
     422: lambda _: TgiError(422, "validation", "Input validation error: scripted"),
-    424: lambda _: TgiError(424, "generation", "Request failed during generation: Server error: CUDA out of memory"),
+    424: lambda _: _shard_error("CUDA out of memory"),
     429: lambda _: TgiError(429, "overloaded", "Model is overloaded"),
     500: lambda streamed: TgiError(500, "incomplete_generation" + "_stream" * streamed, "Incomplete generation"),
 }
