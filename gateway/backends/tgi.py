@@ -139,11 +139,9 @@ class TgiBackend(RemoteBackend):
         sampling = generation.sampling
         if sampling.is_constrained and not self._grammars.has_compiled(sampling):
             return self._grammars.first_use(sampling, self._stream(generation))
-        return (
-            self._stream(generation)
-            if generation.streamed or generation.max_tokens > ROUND
-            else self._whole(generation)
-        )
+        if generation.streamed or generation.max_tokens > ROUND:
+            return self._stream(generation)
+        return self._whole(generation)
 
     async def _whole(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         scores = await self._prompt_logprobs(generation)
@@ -158,10 +156,7 @@ class TgiBackend(RemoteBackend):
         yield replace(delta, prompt_logprobs=scores)
 
     async def _stream(self, generation: Generation) -> AsyncGenerator[Delta, None]:
-        with_logprobs, stop_ids = (
-            generation.sampling.logprobs is not None,
-            generation.sampling.stop_ids(generation.stop_ids),
-        )
+        with_logprobs = generation.sampling.logprobs is not None
         scores = await self._prompt_logprobs(generation)
         this: Round | None = await self._rounds.first(generation)
         while this:
@@ -191,8 +186,8 @@ class TgiBackend(RemoteBackend):
                                 yield held.pop(0)
             if details.input_length is not None:
                 held[0] = replace(held[0], prompt_tokens=details.input_length - this.added_tokens)
-            is_full = details.finish_reason == "length" and len(written) == this.length
-            if this.is_last or not is_full or written[-1] in stop_ids:  # it reports `length` for an EOS there
+            is_full = details.finish_reason == "length" and len(written) == this.length  # even if that was an EOS
+            if this.is_last or not is_full or written[-1] in generation.sampling.stop_ids(generation.stop_ids):
                 this, held[-1] = None, replace(held[-1], finish=_finish(details))
             else:
                 this, held = await self._next_round(this, written, held)
