@@ -64,7 +64,9 @@ def ask(gateway, stream=False, **body):
 
 def assert_exact(tgi, ids):
     """Each request was one round, and the weights got the prompt and a beginning of these very ids."""
-    prompt, *later = tgi.shard_inputs
+    prompt = tgi.shard.encode(tgi.requests[0]["inputs"]).ids
+    _, *later = (each for each in tgi.shard_inputs if each[: len(prompt)] == prompt)  # the others are probes
+    assert all(body["parameters"]["max_new_tokens"] <= 1024 for body in tgi.requests)
     assert len(later) == len(tgi.requests) - 1 >= len(ids) // 1024
     assert all(each == (prompt + ids)[: len(each)] for each in later)
 
@@ -72,7 +74,7 @@ def assert_exact(tgi, ids):
 def test_left_to_itself_the_test_server_begins_again_as_tgi_does(tgi):
     tgi.say([*words(tgi, 1023), *tgi.encode("🦩 word")])
     httpx.post(f"{tgi.url}/generate", json={"inputs": "Hi", "parameters": {"max_new_tokens": 1100}}, timeout=60)
-    assert tgi.shard_inputs == [tgi.encode("Hi")] * 2
+    assert tgi.shard_inputs.count(tgi.encode("Hi")) == 2
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 24))])
@@ -91,7 +93,8 @@ def test_tokens_that_are_written_again_have_their_logprobs_once(tgi, gateway, en
     ids = words(tgi, 1022) + tgi.encode(ending + " word")
     tgi.recite(ids)
     got, choice, _ = ask(gateway, logprobs=True, top_logprobs=1)
-    assert len(tgi.shard_inputs[1]) - len(tgi.shard_inputs[0]) < 1024
+    first, second = (len(tgi.encode(body["inputs"])) for body in tgi.requests)
+    assert second - first < 1024
     assert got == [*ids, tgi.end_id] and choice["token_logprobs"] == [-0.5] * len(got)
     assert bytes(byte for each in choice["logprobs"]["content"] for byte in each["bytes"]).decode() == (
         " word" * 1022 + ending + " word"
