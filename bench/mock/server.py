@@ -15,6 +15,7 @@ from msgspec import Raw, Struct
 
 from bench.agent import agent_reply_to
 from bench.mock.prefix_cache import PrefixCache
+from bench.mock.slots import Slots
 from bench.mock.wire import Answer, Json
 from bench.text import END_OF_TURN, MODEL, Written, encode, reply_to, tokenizer
 
@@ -34,6 +35,7 @@ class Behaviour(Struct, frozen=True, kw_only=True):
     token_seconds: float = 0  # a change reaches the streams that are running
     cache_tokens: int = 0  # of each replica's prefix cache; 0: none is simulated
     prefill_seconds: float = 0  # for each prompt token that is not cached
+    slots: int = 0  # of each replica; 0: there is no limit
 
 
 class Tally(Struct):
@@ -66,16 +68,24 @@ class Replicas:
         self._ports = ports
         self._tallies = {port: Tally() for port in ports}
         self._running = dict.fromkeys(ports, 0)
+        self._slots = {port: Slots(0) for port in ports}
         self._behave(msgspec.json.decode(os.environ.get("MOCK_BEHAVIOUR", "{}"), type=Behaviour))
 
     def _behave(self, behaviour: Behaviour) -> None:
         self._behaviour = behaviour
         self._caches = {port: PrefixCache(behaviour.cache_tokens) for port in self._ports}
+        for slots in self._slots.values():
+            slots.resize(behaviour.slots)
 
     async def __call__(self, scope: Json, receive: Callable[[], Awaitable[Json]], send: Send) -> None:
         body = await read_body(receive)
         port = scope["server"][1]
         match scope["path"]:
+            case "/v1/chat/completions" | "/v1/completions" if self._behaviour.slots:
+                request = msgspec.json.decode(body, type=_Request)
+                generating = asyncio.create_task(self._generate_in_turn(port, request, send))
+                await receive()  # until the reply has ended, or its client has left
+                generating.cancel()
             case "/v1/chat/completions" | "/v1/completions":
                 self._running[port] += 1
                 try:
@@ -84,9 +94,9 @@ class Replicas:
                     self._running[port] -= 1
             case "/metrics":
                 await send({"type": "http.response.start", "status": 200})
-                await send(
-                    {"type": "http.response.body", "body": b"vllm:num_requests_running %d\n" % self._running[port]}
-                )
+                unlimited = f"vllm:num_requests_running {self._running[port]}\n"
+                page = self._slots[port].gauges() if self._behaviour.slots else unlimited
+                await send({"type": "http.response.body", "body": page.encode()})
             case "/health":
                 await respond(send, None)
             case "/version":
@@ -105,6 +115,10 @@ class Replicas:
                 await respond(send, list(tallies.values()))
             case _:
                 await respond(send, {"detail": "Not Found"}, 404)
+
+    async def _generate_in_turn(self, port: int, request: _Request, send: Send) -> None:
+        async with self._slots[port].hold():
+            await self._generate(port, request, send)
 
     async def _generate(self, port: int, request: _Request, send: Send) -> None:
         started, behaviour = time.monotonic(), self._behaviour

@@ -37,6 +37,13 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     decoder_start: str | None = None
 
 
+class Load(Struct, frozen=True):
+    """An engine's generations, for all its clients. It may be a moment old."""
+
+    running: int
+    waiting: int  # for room
+
+
 class Refusal(Struct, frozen=True):
     parameter: str  # a field of Sampling, or "alternatives" for the number in `logprobs`
     reason: str
@@ -66,7 +73,7 @@ class StalledError(BackendError):
 
 
 class BusyError(BackendError):
-    """The engine is healthy and full."""
+    """The engine is healthy and full. A request that has no token yet goes back to the queue."""
 
 
 class OutOfSocketsError(BusyError):
@@ -157,8 +164,8 @@ class Backend(ABC):
         """For the tasks other than `generate`. Cancelling it aborts the batch."""
         raise NotImplementedError
 
-    async def reported_load(self) -> float | None:
-        """How many generations the engine runs or queues for all its clients. None if it does not report that."""
+    async def reported_load(self) -> Load | None:
+        """None if the engine does not report it."""
         return None
 
     async def count_image(self, image: Image) -> int:

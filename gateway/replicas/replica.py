@@ -1,12 +1,14 @@
 """One engine that can take traffic, and what is known of it."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import Literal, Protocol
 
 from gateway.backends.base import Backend, EngineInfo
 from gateway.prompt.budget import Window
 from gateway.prompt.tokenizer import ModelTokenizer
+from gateway.replicas.capacity import CapacityLearner, Sent
 from gateway.replicas.checks import checks_for
 from gateway.replicas.status import Evidence, Health, Status, status_of
 from gateway.telemetry.logs import log
@@ -19,6 +21,14 @@ _WARNING_EVENTS = {
     "agreement": "replica_disagrees",
     "images": "images_not_served",
 }
+
+
+class Queue(Protocol):
+    """The one before a replica."""
+
+    def dispatch(self) -> None: ...
+
+    def urgency_for(self, replica: "Replica") -> float: ...
 
 
 class Replica:
@@ -39,11 +49,16 @@ class Replica:
         self.counting = asyncio.Lock()  # held while it counts an image
         self.engine: EngineInfo | None = None
         self.window: Window | None = None
-        self.capacity = 0
+        self.capacity = 0  # generations that it is sent at once, as things stand
+        self.weight = 0  # its nominal capacity, which does not move with its load
+        self.learner = CapacityLearner(0, is_assumed=False)
+        self.sent: dict[Sent, None] = {}  # an ordered set
+        self.in_use = asyncio.Event()  # set when it stops being idle
         self.running = 0  # generations that were sent through it
         self.in_flight = 0  # those, and what its twins run on the same engine
         self.twins: set[Replica] = set()  # those that stood for its engine before a reload, or do so after one
-        self.dispatch: Callable[[], None] | None = None  # serves the queue before it
+        self.queue: Queue | None = None
+        self.publish: Callable[[], None] | None = None  # its backend's gauges
         self.outside_load = 0.0  # generations that the engine has from others
         self.average_load = 0.0
         self.deltas = 0  # for all requests: while it grows, the engine runs
@@ -59,10 +74,23 @@ class Replica:
         if files.pooler:  # an engine may take more than the model was trained on
             configured = min(files.pooler.max_tokens, configured or files.pooler.max_tokens)
         self.window = Window.of(engine, configured, files.is_encoder_decoder or files.pooler is not None)
-        limit = self.config.max_concurrency or engine.slots or self.backend.default_concurrency
-        self.capacity = max(1, limit // self._workers)
+        limit = self.config.max_concurrency or engine.slots
+        self.weight = max(1, (limit or self.backend.default_concurrency) // self._workers)
+        if (self.weight, not limit) != (self.learner.nominal, self.learner.is_assumed):
+            self.learner = CapacityLearner(self.weight, is_assumed=not limit)
+            self.update_capacity()
+
+    def update_capacity(self) -> None:
+        """After its learner has had news."""
+        if self.capacity != self.learner.capacity:
+            self.capacity = self.learner.capacity
+            if self.queue and self.publish:
+                self.queue.dispatch()
+                self.publish()
 
     def take_slot(self) -> None:
+        if not self.running:
+            self.in_use.set()
         self.running += 1
         self.in_flight += 1
         self.metrics.in_flight.inc()
@@ -76,8 +104,8 @@ class Replica:
         for twin in self.twins:
             twin.in_flight -= 1
         for twin in self.twins:
-            if twin.dispatch and twin.dispatch != self.dispatch:
-                twin.dispatch()
+            if twin.queue and twin.queue is not self.queue:
+                twin.queue.dispatch()
 
     async def close(self) -> None:
         """Once its generations have ended."""
@@ -105,6 +133,11 @@ class Replica:
         """Only a check of the replica's own can eject it, so one bad request never does."""
         self.suspect = True
         self.health_check_requested.set()
+
+    def report_full(self) -> None:
+        """The engine has refused a generation, whose slot is still taken."""
+        self.learner.refused(time.monotonic(), self.in_flight - 1)
+        self.update_capacity()
 
     def report_token_mismatch(self) -> None:
         self.metrics.mismatches.inc()

@@ -9,6 +9,7 @@ from functools import cache
 from gateway.backends.base import BackendError, BusyError, OutOfSocketsError
 from gateway.config.schema import BackendConfig, ModelConfig
 from gateway.prompt.inputs import InputEncoder
+from gateway.replicas.load import follow_load
 from gateway.replicas.replica import Replica
 from gateway.replicas.verifier import FIRST_BACKOFF, SlowProbeError, Verifier, probe_timeout
 from gateway.telemetry.logs import log
@@ -41,7 +42,7 @@ class Supervisor:
         self._try_again = asyncio.Event()
 
     async def run(self) -> None:
-        load = asyncio.create_task(self._follow_outside_load())
+        load = asyncio.create_task(follow_load(self.replica))
         try:
             await self._check_repeatedly()
         finally:
@@ -73,18 +74,6 @@ class Supervisor:
         if (replica.status, facts) != (before, self._reported):
             self._reported = facts
             self._changed()
-
-    async def _follow_outside_load(self) -> None:
-        """Apart from the health checks, so that slow or missing statistics never count against a replica."""
-        replica = self.replica
-        while True:
-            await asyncio.sleep(replica.model.routing.health_interval_seconds)
-            own_before, reported = replica.in_flight, None
-            with suppress(BackendError):
-                reported = await replica.backend.reported_load() if replica.status.health == "ready" else None
-            outside = max(0, (reported or 0) - max(own_before, replica.in_flight))
-            # A reading is old for most of its life, so it is averaged with those before it.
-            replica.outside_load = 0 if reported is None else (replica.outside_load + outside) / 2
 
     async def _check_repeatedly(self) -> None:
         replica, backoff = self.replica, FIRST_BACKOFF

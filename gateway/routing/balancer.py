@@ -26,6 +26,7 @@ _SPREAD = 1.5
 class Loaded(Protocol):
     identity: bytes
     capacity: int
+    weight: int  # steady, so that conversations stay and separate processes agree
     in_flight: int
     outside_load: float
     average_load: float  # kept by the Balancer
@@ -82,7 +83,7 @@ def _overflow(fork: Node, able: list[R], tier: Sequence[R]) -> R:
     if chosen := next((replica for replica in able if replica.identity in fork.overflow), None):
         return chosen
     # The present load settles it while the averages are still alike.
-    chosen = min(able, key=lambda replica: (replica.average_load + _load(replica) / 5) / replica.capacity)
+    chosen = min(able, key=lambda replica: (replica.average_load + _load(replica) / 5) / replica.weight)
     fork.overflow = tuple(r.identity for r in tier if r is chosen or r.identity in fork.overflow)
     return chosen
 
@@ -96,18 +97,18 @@ def _last_replica(path: list[Node], tier: Sequence[R]) -> R | None:
 
 
 def _within(bound: Bound, replicas: list[R], tier: Sequence[R]) -> list[R]:
-    even = (1 + sum(map(_load, tier))) / sum(replica.capacity for replica in tier)  # with this request
+    even = (1 + sum(map(_load, tier))) / sum(replica.weight for replica in tier)  # with this request
     return [replica for replica in replicas if _load(replica) < _limit(bound, even, replica)]
 
 
 def _not_long_overloaded(replicas: list[R], tier: Sequence[R]) -> list[R]:
-    even = sum(replica.average_load for replica in tier) / sum(replica.capacity for replica in tier)
+    even = sum(replica.average_load for replica in tier) / sum(replica.weight for replica in tier)
     return [replica for replica in replicas if replica.average_load < _limit(_SUSTAINED, even, replica)]
 
 
 def _limit(bound: Bound, load_per_slot: float, replica: Loaded) -> float:
     factor, slack = bound
-    return factor * load_per_slot * replica.capacity + slack
+    return factor * load_per_slot * replica.weight + slack
 
 
 def _load(replica: Loaded) -> float:
@@ -116,6 +117,6 @@ def _load(replica: Loaded) -> float:
 
 
 def _distance(prefix: bytes, replica: Loaded) -> float:
-    """Exponentially distributed, so that a replica comes first in proportion to its capacity."""
+    """Exponentially distributed, so that a replica comes first in proportion to its weight."""
     draw = int.from_bytes(hashlib.blake2b(prefix + replica.identity, digest_size=6).digest()) + 1
-    return -math.log(draw / 2**48) / replica.capacity
+    return -math.log(draw / 2**48) / replica.weight

@@ -42,6 +42,8 @@ async def run_batch(scheduler: Scheduler, request: BatchRequest, record: Request
             try:
                 return await _attempt(slot, replica, request.batch, record)
             except BackendError as failure:
+                if slot.put_back(failure):
+                    continue
                 slot.fail(failure)
                 slot.raise_if_spent(attempts := attempts + 1, request, failure)
 

@@ -1,6 +1,7 @@
 """Carries one generation to its end, across as many replicas as that takes."""
 
 import asyncio
+import time
 from contextlib import aclosing
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from gateway.output.validation import DeltaValidator
 from gateway.prompt.budget import Budget, budget_for
 from gateway.prompt.prompter import Prompter
 from gateway.prompt.text_form import text_form
+from gateway.replicas.capacity import Sent
 from gateway.replicas.replica import Replica
 from gateway.routing.request import GenerationRequest
 from gateway.routing.slot import Slot, as_api_error
@@ -60,6 +62,8 @@ class FailoverStream:
         self._record = record
         self._written: list[int] = []
         self._count = 0
+        self._sent: Sent | None = None
+        self._has_token = False  # of the latest generation
 
     async def run(self, reader: Reader) -> None:
         request, slot = self._request, self._slot
@@ -72,7 +76,12 @@ class FailoverStream:
                 return
             except BackendError as error:
                 failure = error
+            finally:
+                if self._sent:
+                    self._forget_sent()
             self.prompt_is_sent = False
+            if not self._has_token and slot.put_back(failure, has_answered=self._count > count_before):
+                continue
             slot.fail(failure, has_answered=self._count > count_before)
             if request.job.streamed and self._count > count_before:
                 if isinstance(failure, _OtherPromptError):
@@ -89,11 +98,14 @@ class FailoverStream:
         """One generation on one replica. If that stops short of the budget and can go on, gives the rest."""
         generation, expected = self._begin(replica, request)
         validate, config = DeltaValidator(self._prompter, generation).validate, self._config
-        is_first, self.prompt_is_sent = not self._count, True
+        is_first, self.prompt_is_sent, self._has_token = not self._count, True, False
         timeout = config.first_token_timeout_seconds
         if not generation.streamed:
             timeout += config.token_timeout_seconds * generation.max_tokens / _TOKENS_PER_TIMEOUT
         with Watchdog(timeout) as watchdog:
+            if is_first and not request.spent:  # a reply that has begun is never called back
+                self._sent = Sent(time.monotonic(), request.priority, generation.streamed, watchdog.recall)
+                replica.sent[self._sent] = None
             async with aclosing(replica.backend.generate(generation)) as deltas:
                 async for delta in deltas:
                     validate(delta)
@@ -106,6 +118,9 @@ class FailoverStream:
                     if not (delta.ids or delta.unreported or delta.finish):
                         continue  # only a token shows that the engine runs
                     watchdog.is_waiting = False  # a slow client is no stall of the backend's
+                    if not self._has_token:
+                        self._has_token = True
+                        self._forget_sent()
                     replica.deltas += 1
                     self._written += delta.ids
                     self._count += len(delta.ids) + delta.unreported
@@ -115,6 +130,11 @@ class FailoverStream:
                         return None
                     watchdog.expect_within(config.token_timeout_seconds)
         raise BackendError("the stream ended before its last event")
+
+    def _forget_sent(self) -> None:
+        if self._sent:
+            del self.replica.sent[self._sent]
+            self._sent = None
 
     def _begin(self, replica: Replica, request: GenerationRequest) -> tuple[Generation, int]:
         """The generation for this replica, and the prompt count that it should report."""

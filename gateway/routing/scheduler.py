@@ -1,6 +1,9 @@
 """A model's replicas and the queue before them. It hands out slots, taking turns between keys."""
 
 import asyncio
+import math
+import time
+from bisect import insort
 from collections import deque
 from collections.abc import Collection, Iterable
 from itertools import chain
@@ -17,16 +20,22 @@ from gateway.types.errors import ApiError, no_replica, too_many_requests
 _PREFERENCE_SECONDS = 1  # how long a request waits for a replica that it prefers, while another is free
 
 
+class Return(Struct, frozen=True):
+    """Of a request that comes back from a full engine."""
+
+    since: float  # when it first asked for a slot
+    waited: float  # in the queue, so far
+    has_begun: bool
+
+
 class _Ticket(Struct, eq=False):
     request: Request
     tried: Collection[Replica]
     candidates: list[Replica]
     granted: asyncio.Future[Replica]
+    since: float
+    has_begun: bool
     prefers_best_replica: bool = True
-
-    @property
-    def has_begun(self) -> bool:
-        return bool(self.tried or self.request.spent)
 
 
 class Scheduler:
@@ -54,16 +63,19 @@ class Scheduler:
     def can_serve(self, request: Request) -> bool:
         return not all(map(request.refusal_by, self.ready))
 
-    async def acquire(self, request: Request, tried: Collection[Replica] = ()) -> Replica:
+    async def acquire(self, request: Request, tried: Collection[Replica] = (), back: Return | None = None) -> Replica:
         candidates = self._candidates(request, tried, prefers_best=True)
         if replica := self._take_slot(request, candidates):
             return replica
-        ticket = _Ticket(request, tried, candidates, asyncio.get_running_loop().create_future())
-        self._enqueue(ticket)
+        since, has_begun = time.monotonic(), bool(tried or request.spent)
+        if back:
+            since, has_begun = back.since, has_begun or back.has_begun
+        ticket = _Ticket(request, tried, candidates, asyncio.get_running_loop().create_future(), since, has_begun)
+        self._enqueue(ticket, is_back=back is not None)
         preference_seconds = min(_PREFERENCE_SECONDS, self.config.queue_timeout_seconds / 2)
         patience_timer = asyncio.get_running_loop().call_later(preference_seconds, self._accept_any_replica, ticket)
         try:
-            async with asyncio.timeout(self.config.queue_timeout_seconds):
+            async with asyncio.timeout(self.config.queue_timeout_seconds - (back.waited if back else 0)):
                 return await ticket.granted
         except (TimeoutError, asyncio.CancelledError) as error:
             if ticket in self._queues.get(request.key_name, ()):
@@ -78,19 +90,24 @@ class Scheduler:
 
     def release(self, replica: Replica) -> None:
         replica.free_slot()
-        self._dispatch()
+        self.dispatch()
+
+    def urgency_for(self, replica: Replica) -> float:
+        """The lowest priority of those that wait for this replica."""
+        tickets = chain.from_iterable(self._queues.values())
+        return min((each.request.priority for each in tickets if replica in each.candidates), default=math.inf)
 
     def dispatch_waiting(self) -> None:
         """After a replica came, went or changed its state."""
         for ticket in [ticket for queue in self._queues.values() for ticket in queue]:
             self._review(ticket)
-        self._dispatch()
+        self.dispatch()
 
     def _accept_any_replica(self, ticket: _Ticket) -> None:
         if not ticket.granted.done():
             ticket.prefers_best_replica = False
             self._review(ticket)
-            self._dispatch()
+            self.dispatch()
 
     def _review(self, ticket: _Ticket) -> None:
         try:
@@ -120,7 +137,7 @@ class Scheduler:
         replica.take_slot()
         return replica
 
-    def _dispatch(self) -> None:
+    def dispatch(self) -> None:
         while self.waiting and self._has_free_slot() and self._grant_one():
             pass
 
@@ -137,11 +154,15 @@ class Scheduler:
                 return True
         return False
 
-    def _enqueue(self, ticket: _Ticket) -> None:
+    def _enqueue(self, ticket: _Ticket, is_back: bool) -> None:
         key_name = ticket.request.key_name
         if ticket.has_begun:  # its client may be in the middle of a reply
             self._queues = {key_name: self._queues.pop(key_name, deque()), **self._queues}
             self._queues[key_name].appendleft(ticket)
+        elif is_back and self.config.queue_size:  # it was admitted, so even a full queue has its old place
+            queue = self._queues.setdefault(key_name, deque())
+            insort(queue, ticket, key=lambda each: (not each.has_begun, each.since))
+            self._queues = {key_name: queue, **self._queues}  # and its key has had no turn
         else:
             if self._is_full():
                 longest = self._longer_queue_than(key_name)

@@ -17,7 +17,8 @@ from gateway.backends.base import (
 )
 from gateway.replicas.replica import Replica
 from gateway.routing.request import Request
-from gateway.routing.scheduler import Scheduler
+from gateway.routing.scheduler import Return, Scheduler
+from gateway.routing.watchdog import RecalledError
 from gateway.telemetry.logs import log
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError, invalid, too_many_requests
@@ -36,6 +37,8 @@ class Slot:
         self._excluded: dict[Replica, str] = {}
         self._maybe_killed: set[Replica] = set()
         self._failure: BackendError | None = None
+        self._is_back = False  # from a full engine
+        self._since = self._waited = 0.0  # when it asked for the slot, and its time in the queue since then
 
     def __enter__(self) -> Self:
         return self
@@ -49,16 +52,40 @@ class Slot:
             request = replace(request, excluded=self._excluded)
         if self._replica and request.refusal_by(self._replica):
             self._release()
+        began, back = time.monotonic(), None
+        if self._is_back:
+            self._is_back, back = False, Return(self._since, self._waited, has_begun=resumes)
+        else:
+            self._since, self._waited = began, 0
         if self._replica is None:
             failure, self._failure = self._failure, None
-            acquiring = self._take_over(request, failure, resumes) if failure else self.scheduler.acquire(request)
-            record, began = self._record, time.monotonic()
+            record = self._record
+            if failure:
+                acquiring = self._take_over(request, failure, resumes)
+            else:
+                acquiring = self.scheduler.acquire(request, self._tried if back else (), back)
             try:
                 self._replica = await acquiring
             finally:
-                record.queue_seconds = max(record.queue_seconds or 0, time.monotonic() - began)
+                self._waited += time.monotonic() - began
+                record.queue_seconds = max(record.queue_seconds or 0, self._waited)
             record.backend, record.url = self._replica.name, self._replica.config.url
         return self._replica
+
+    def put_back(self, error: BackendError, *, has_answered: bool = False) -> bool:
+        """If the engine was only full, gives the slot back. The next `take` then waits in the request's old place."""
+        assert self._replica is not None
+        if not isinstance(error, BusyError) or isinstance(error, OutOfSocketsError):
+            return False
+        if has_answered:  # an earlier generation in this slot has, so the wait is a new one
+            self._since, self._waited = time.monotonic(), 0
+        if not isinstance(error, RecalledError):
+            self._replica.report_full()
+            if time.monotonic() - self._since >= self.scheduler.config.queue_timeout_seconds:
+                return False  # or replicas that are slow to refuse could pass it between them for ever
+        self._is_back = True
+        self._release()
+        return True
 
     def fail(self, failure: BackendError, *, has_answered: bool = False) -> None:
         """Gives the slot back. Raises if no other replica would do better."""

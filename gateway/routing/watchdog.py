@@ -3,7 +3,11 @@
 import asyncio
 from typing import Self
 
-from gateway.backends.base import StalledError
+from gateway.backends.base import BackendError, BusyError, StalledError
+
+
+class RecalledError(BusyError):
+    """The gateway has taken back a generation that waited inside the engine."""
 
 
 class Watchdog:
@@ -16,7 +20,7 @@ class Watchdog:
         self._task, self._loop = task, task.get_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = self._timer_due = 0.0
-        self._expired = False
+        self._error: BackendError | None = None
         self.expect_within(seconds)
 
     def __enter__(self) -> Self:
@@ -25,14 +29,22 @@ class Watchdog:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        if self._expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
-            raise StalledError(f"no token came in {self._seconds:g} s") from None
+        if self._error and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
+            raise self._error from None
 
     def expect_within(self, seconds: float) -> None:
         self.is_waiting, self._seconds = True, seconds
         self._deadline = self._loop.time() + seconds
         if self._timer is None or self._deadline < self._timer_due:
             self._arm()
+
+    def recall(self) -> None:
+        self._interrupt(RecalledError("the engine is full"))
+
+    def _interrupt(self, error: BackendError) -> None:
+        if self._error is None:
+            self._error = error
+            self._task.cancel()
 
     def _arm(self) -> None:
         if self._timer is not None:
@@ -47,5 +59,4 @@ class Watchdog:
         if self._deadline > self._timer_due:
             self._arm()
         else:
-            self._expired = True
-            self._task.cancel()
+            self._interrupt(StalledError(f"no token came in {self._seconds:g} s"))

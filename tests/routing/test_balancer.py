@@ -25,6 +25,9 @@ class Replica:
     outside_load: float = 0
     average_load: float = 0
 
+    def __post_init__(self):
+        self.weight = self.capacity
+
 
 def fleet(size=8, in_flight=0):
     return [Replica(f"http://replica-{number}".encode(), in_flight=in_flight) for number in range(size)]

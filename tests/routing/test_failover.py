@@ -31,7 +31,7 @@ def fleet(_fleet):
     gateway, *engines = _fleet
     for engine in engines:
         counting(engine)
-    wait_until(lambda: all(replica["state"] == "ready" and not replica["suspect"] for replica in gateway.replicas()))
+    gateway.wait_until_trusted()
     for engine in engines:
         engine.requests.clear()
     return _fleet

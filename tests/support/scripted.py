@@ -7,7 +7,7 @@ import asyncio
 import json
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -96,6 +96,8 @@ class ScriptedEngine:
         self.frozen = False  # no generation answers, though /health does
         self.health_hangs = False
         self.metrics_page = ""
+        self.slots = None  # a Slots, for an engine that runs only so many at once and reports its load
+        self.started = []  # the bodies that got a slot, probes too
         self.adapters = []
         self.adapter_script = lambda name: Script(logprob=-1.5 if name in self.adapters else -0.5)  # for their probes
         self.scoring_script = Script()  # its `logprob` stands for the weights
@@ -180,7 +182,7 @@ class ScriptedEngine:
         return web.Response()
 
     async def _metrics(self, _):
-        return web.Response(text=self.metrics_page)
+        return web.Response(text=self.slots.gauges() if self.slots else self.metrics_page)
 
     async def _models(self, _):
         adapters = [{"id": name, "parent": "scripted", "max_model_len": None} for name in self.adapters]
@@ -214,7 +216,9 @@ class ScriptedEngine:
         self.running += 1
         self.most_running = max(self.most_running, self.running)
         try:
-            return await self._follow(script, request, body)
+            async with self.slots.hold() if self.slots else nullcontext():
+                self.started.append(body)
+                return await self._follow(script, request, body)
         except ConnectionError:  # the gateway has read enough
             return web.Response()
         finally:

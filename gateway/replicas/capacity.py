@@ -1,0 +1,103 @@
+"""How many generations a replica takes now, learnt from what waits inside its engine. No I/O.
+
+The gateway first sends all that the engine may take, so a large one needs no time to ramp up. What the engine then
+leaves waiting is called back to our queue, but for a few spare requests. Those fill a slot the moment that it is free,
+and show by starting that the limit has risen.
+"""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from gateway.backends.base import Load
+
+READING_SECONDS = 0.25  # the shortest time between two readings
+_STUCK_SECONDS = 1  # an engine that has room starts a request sooner, even if it gathers them into batches
+_RUNNING_PER_SPARE = 16
+# A limit that is not met again for so long is forgotten. A refusal is cheap to get again; a recall is not.
+_QUEUE_MEMORY_SECONDS, _REFUSAL_MEMORY_SECONDS = 60, 2
+
+
+class Sent(Struct, frozen=True, eq=False):
+    """A generation that has given no token yet."""
+
+    at: float
+    priority: int
+    is_streamed: bool  # else it gives none until it ends, and may well be running
+    recall: Callable[[], None]
+
+
+class CapacityLearner:
+    """`nominal` is the capacity while nothing speaks against it. Only one that was assumed may be exceeded."""
+
+    def __init__(self, nominal: int, *, is_assumed: bool) -> None:
+        self.capacity = self.nominal = nominal
+        self.is_assumed = is_assumed
+        self._step = nominal  # of the next rise
+        self._forget_at = 0.0
+
+    def refused(self, now: float, in_flight: int) -> None:
+        """The engine has said that it is full, with so many other generations of ours."""
+        self.capacity, self._step = min(self.capacity, in_flight), 0
+        self._forget_at = max(self._forget_at, now + _REFUSAL_MEMORY_SECONDS)
+
+    def may_forget(self, now: float) -> bool:
+        return self.capacity < self.nominal and now >= self._forget_at
+
+    def read(self, now: float, load: Load | None, in_flight: int, sent: Sequence[Sent], urgency: float) -> list[Sent]:
+        """Gives those to call back. `sent` is oldest first, and `urgency` is the lowest priority in our own queue."""
+        recalled: list[Sent] = []
+        if self.may_forget(now):
+            self.capacity = self.nominal
+        if load and load.waiting:
+            recalled = self._follow_queue(now, load, in_flight, sent, urgency)
+        else:
+            # Gauges lag, so an empty queue is no proof that all of ours run.
+            silent = sum(now - each.at >= READING_SECONDS for each in sent)
+            self._rise(max(in_flight - silent, min(in_flight, load.running)) if load else in_flight, in_flight)
+        if load is None or not self.is_assumed:  # without gauges, nothing would show that it is too much
+            self.capacity = min(self.capacity, self.nominal)
+        return recalled
+
+    def _rise(self, running: int, in_flight: int) -> None:
+        if in_flight >= self.capacity:
+            self._step = max(1, min(2 * self._step, running))
+            self.capacity = max(self.capacity, running + self._step)
+
+    def _follow_queue(self, now: float, load: Load, in_flight: int, sent: Sequence[Sent], urgency: float) -> list[Sent]:
+        waiting = _surely_waiting(load, in_flight, sent)
+        # Beside other gateways, ours are taken to wait in the same proportion as all. That evens out the shares.
+        share = round(in_flight * load.waiting / (load.running + load.waiting))
+        count = min(len(sent), max(len(waiting), share))
+        running = min(in_flight - count, load.running)
+        spare = self._step = 1 + running // _RUNNING_PER_SPARE
+        longest_wait = now - sent[-count].at if count else 0
+        overtaken = _overtaken(waiting, urgency)
+        if longest_wait >= _STUCK_SECONDS:
+            self.capacity, self._forget_at = running + spare, now + _QUEUE_MEMORY_SECONDS
+            kept = [each for each in waiting if each not in overtaken][:spare]
+            return [each for each in waiting if each not in kept]
+        is_moving = count > spare and longest_wait < READING_SECONDS and in_flight >= self.capacity
+        self.capacity = max(self.capacity, (in_flight if is_moving else running) + spare)
+        if count and self._forget_at > now:  # the limit still holds
+            self._forget_at = now + _QUEUE_MEMORY_SECONDS
+        return [each for each in waiting if each in overtaken]
+
+
+def _surely_waiting(load: Load, in_flight: int, sent: Sequence[Sent]) -> list[Sent]:
+    """An engine starts requests in order, so those that wait are the newest."""
+    waiting: list[Sent] = []
+    for each in reversed(sent):
+        if len(waiting) < (load.waiting if each.is_streamed else min(load.waiting, in_flight - load.running)):
+            waiting.append(each)
+    return waiting[::-1]
+
+
+def _overtaken(waiting: list[Sent], urgency: float) -> set[Sent]:
+    """Those that have a more urgent request behind them."""
+    found = set()
+    for each in reversed(waiting):
+        if each.priority > urgency:
+            found.add(each)
+        urgency = min(urgency, each.priority)
+    return found
