@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, TypeVar
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.backends.base import Backend, BackendContext, BackendError, StalledError
+from gateway.backends.base import Backend, BackendContext, BackendError, Load, StalledError
 from gateway.backends.http import HttpClient, MalformedError
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class RemoteBackend(Backend):
     async def check_health(self) -> None:
         await self._probe("/health", bytes)
 
-    async def reported_load(self) -> float | None:
+    async def reported_load(self) -> Load | None:
         return await self._probe("/metrics", self._load_in)
 
     async def close(self) -> None:
@@ -60,9 +60,14 @@ class RemoteBackend(Backend):
             problem = f"{path} did not answer as {self.context.config.type} does; check `type` and `url`"
             raise BackendError(problem, error) from None
 
-    def _load_in(self, page: bytes) -> float | None:
+    def _load_in(self, page: bytes) -> Load | None:
         # Only these lines are parsed: vLLM's page has a thousand.
         lines = [line for line in page.decode(errors="replace").splitlines() if line.startswith(self.load_gauges)]
         samples = [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]
-        counts = [sample.value for sample in samples if sample.name in self.load_gauges]
-        return sum(counts) if counts and all(0 <= count < 2**31 for count in counts) else None
+        counts = [[sample.value for sample in samples if sample.name == name] for name in self.load_gauges]
+        if not any(counts) or not all(0 <= sample.value < 2**31 for sample in samples):
+            return None
+        running, waiting = (int(sum(each)) for each in counts)
+        # vLLM's that wait for an adapter's turn or for a grammar, and not for room.
+        deferred = min(waiting, int(sum(each.value for each in samples if each.labels.get("reason") == "deferred")))
+        return Load(running + deferred, waiting - deferred)

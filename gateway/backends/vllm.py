@@ -13,6 +13,7 @@ from gateway.backends.base import (
     BackendError,
     BusyError,
     EngineInfo,
+    Load,
     Refusal,
     RejectedError,
     UnreachableError,
@@ -44,6 +45,7 @@ class VllmBackend(Backend):
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
         self._engine: Any = None
+        self._stats: _StatLogger | None = None
         self._request_ids = itertools.count()
         self._adapters: dict[str, Any] = {}
         self._adapter_errors: dict[str, str] = {}
@@ -86,7 +88,7 @@ class VllmBackend(Backend):
         arguments = engine_arguments(self.context)
         # llguidance is the one grammar engine for which a request can bound whitespace and nothing is ignored.
         grammar = StructuredOutputsConfig(backend="guidance", **arguments.pop("structured_outputs_config", {}))
-        stat_logger = self.context.metrics and _StatLogger(self.context.metrics)
+        stat_logger = self._stats = _StatLogger(self.context.metrics) if self.context.metrics else None
         engine = AsyncLLM.from_engine_args(
             AsyncEngineArgs(**arguments, structured_outputs_config=grammar),
             stat_loggers=[lambda _config, _rank: stat_logger] if stat_logger else None,
@@ -124,6 +126,10 @@ class VllmBackend(Backend):
     async def check_health(self) -> None:
         if self._engine is None or self._engine.errored:
             raise UnreachableError("the vLLM engine died")
+
+    async def reported_load(self) -> Load | None:
+        ranks = self._stats.load_by_rank.values() if self._stats else ()
+        return Load(sum(each.running for each in ranks), sum(each.waiting for each in ranks)) if ranks else None
 
     async def close(self) -> None:
         engine, self._engine = self._engine, None
@@ -215,6 +221,7 @@ class _StatLogger:
     def __init__(self, metrics: BackendMetrics) -> None:
         self._metrics = metrics
         self._usage_by_rank: dict[int, float] = {}
+        self.load_by_rank: dict[int, Load] = {}
 
     def log_engine_initialized(self) -> None:
         self._metrics.show_kv_cache(usage=0)
@@ -222,6 +229,7 @@ class _StatLogger:
     def record(self, scheduler_stats: Any, iteration_stats: Any, engine_idx: int = 0, **_: Any) -> None:
         if scheduler_stats is not None:
             self._usage_by_rank[engine_idx] = scheduler_stats.kv_cache_usage
+            self.load_by_rank[engine_idx] = Load(scheduler_stats.num_running_reqs, scheduler_stats.num_waiting_reqs)
         preemptions = 0 if iteration_stats is None else iteration_stats.num_preempted_reqs
         self._metrics.show_kv_cache(max(self._usage_by_rank.values(), default=0), preemptions)
 

@@ -146,15 +146,18 @@ class ServedModel:
             self._use(replicas)
         judged = self._review()
         self.scheduler.dispatch_waiting()
+        self._publish_soon(*group_names, *(replica.name for replica in judged))
+
+    def _publish_soon(self, *group_names: str) -> None:
         if not self._unpublished:
             asyncio.get_running_loop().call_soon(self._publish)
-        self._unpublished.update(group_names, (replica.name for replica in judged))
+        self._unpublished.update(group_names)
 
     def _use(self, replicas: list[Replica]) -> None:
         before, self.scheduler.replicas = set(self.scheduler.replicas), replicas
         share_slots(self._still_running(before.difference(replicas)), set(replicas) - before)
         for replica in replicas:
-            replica.dispatch = self.scheduler.dispatch_waiting
+            replica.queue, replica.publish = self.scheduler, partial(self._publish_soon, replica.name)
 
     def _still_running(self, leaving: Iterable[Replica]) -> list[Replica]:
         """Of these, and of all that left before them."""

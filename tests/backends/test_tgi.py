@@ -196,7 +196,7 @@ def test_a_prompt_beyond_max_input_tokens_never_reaches_tgi(tgi, gateway):
 
 
 @both_ways
-@pytest.mark.parametrize(("theirs", "ours"), [(422, 400), (429, 429), (424, 502), (500, 502)])
+@pytest.mark.parametrize(("theirs", "ours"), [(422, 400), (424, 502), (500, 502)])
 def test_an_error_before_the_first_token_gets_its_status(tgi, gateway, stream, theirs, ours):
     tgi.script = Script(status=theirs)
     assert gateway.post(stream=stream, max_tokens=9).status_code == ours

@@ -74,8 +74,6 @@ def send_mixed_traffic(gateway, engine, prometheus):
     gateway.chat(stop=",", response_format={"type": "json_object"})
     engine.say('["a"]')
     gateway.post(guided_json={"type": "array", "maxItems": 1})
-    engine.say("Hello.", status=429)
-    assert gateway.post().status_code == 429
     engine.say(" la", ends=False)
     gateway.chat(extra_body={"stop_loops": True})
     engine.say(" ".join(map(str, range(100))))
@@ -90,6 +88,7 @@ def send_mixed_traffic(gateway, engine, prometheus):
         waiting = [threads.submit(gateway.chat) for _ in range(3)]
         try:
             prometheus.wait_for("gateway_queued_requests > 0")
+            assert gateway.post().status_code == 429
         finally:
             engine.frozen = False
         assert [each.result().choices[0].finish_reason for each in waiting] == ["stop"] * 3
@@ -116,7 +115,8 @@ def observed(tmp_path_factory):
         odd.scoring_script = Script(logprob=-2)
         backends = [engine.backend(name="good", max_concurrency=2), stranger.backend(name="wrong")]
         backends.append(odd.backend(name="odd", drain=True))
-        config = one_model(*backends, max_output_tokens=120, reasoning=True, routing={"queue_timeout_seconds": 120})
+        routing = {"queue_timeout_seconds": 120, "queue_size": 1}
+        config = one_model(*backends, max_output_tokens=120, reasoning=True, routing=routing)
         config["models"][0]["adapters"] = [{"name": "absent"}]
         config["models"].append(one_model(engine.backend(), name="short", context_length=8)["models"][0])
         vectors = stack.enter_context(ScriptedPooler()).backend()

@@ -274,7 +274,7 @@ def test_another_replica_takes_over_from_one_that_fails_or_answers_wrongly(gatew
     reply = embed(gateway, ["Hi", "Ho"])
     assert reply.headers["x-gateway-backend"] == "second" and reply.json()["usage"]["prompt_tokens"] == 6
     assert reply.json()["data"][1]["embedding"] == pytest.approx(vector_of(framed(engine, "Ho")))
-    assert [after - was for after, was in zip(counts(), before, strict=True)] == [1, 0, 6]
+    assert [after - was for after, was in zip(counts(), before, strict=True)] == [faults.status != 429, 0, 6]
 
 
 def test_keys_and_their_limits_apply(gateway):
