@@ -1,6 +1,7 @@
 """Who sent a request, and what it is charged: its key's requests and tokens a minute, with OpenAI's headers."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -9,6 +10,7 @@ from msgspec import Struct, field
 from gateway.access.buckets import Buckets, MemoryBuckets
 from gateway.access.executor import FairExecutor
 from gateway.access.held_bytes import HeldBytes
+from gateway.access.places import Places
 from gateway.access.sealed_store import SealedStore
 from gateway.config.schema import KeyConfig, ServerConfig
 from gateway.telemetry.metrics import Metrics
@@ -40,6 +42,7 @@ class Resources(Struct, frozen=True):
     cache_scopes: set[str] = set()  # of all keys
     turns: SealedStore | None = None
     executor: FairExecutor = field(default_factory=FairExecutor)
+    places: Places = field(default_factory=Places)
 
 
 class Caller:
@@ -91,6 +94,18 @@ class Caller:
             self.held_bytes = self._unused = 0
             self.shared.held.give_back(self.record.key, size)
             self.shared.metrics.held_bytes.dec(size)
+
+    @asynccontextmanager
+    async def place(self, seconds: float) -> AsyncIterator[None]:
+        """For one generation or batch. Waits so long for its turn under the key's `max_concurrency`, if it has one."""
+        if not (self.key and (limit := self.key.max_concurrency)):
+            yield
+            return
+        async with self.shared.places.hold(self.key.name, limit, seconds, self.shared.metrics.places) as has_place:
+            if not has_place:
+                message = f"This key may run {limit} generations at once, and its turn did not come in {seconds:g} s."
+                raise KeyLimitError(message, retry_after(1), "max_concurrency")
+            yield
 
     async def charge_request(self) -> None:
         """Before the request's first costly step. It counts once, however many of those it has."""

@@ -84,6 +84,7 @@ def _common_rights(old: KeyConfig, new: KeyConfig) -> KeyConfig | None:
         admin=old.admin and new.admin,
         requests_per_minute=min(filter(None, (old.requests_per_minute, new.requests_per_minute)), default=None),
         tokens_per_minute=min(filter(None, (old.tokens_per_minute, new.tokens_per_minute)), default=None),
+        max_concurrency=min(filter(None, (old.max_concurrency, new.max_concurrency)), default=None),
         priority=max(old.priority, new.priority),
         cache_group=old.cache_group if old.cache_group == new.cache_group else None,
     )

@@ -123,6 +123,7 @@ class KeyConfig(Section, frozen=True, kw_only=True):
     admin: bool = False
     requests_per_minute: Positive | None = None
     tokens_per_minute: Positive | None = None
+    max_concurrency: Positive | None = None
     priority: Priority = 0
     cache_group: Text | None = None
     metrics: bool = False

@@ -74,7 +74,7 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
         await caller.reserve_tokens(plan.prompt_tokens)
         if asked.is_comparable:
             record.comparison = await compare(asked, job, plan.prompt_tokens, caller)
-        choices = _all_or_none(partial(_write_choice, model, caller, deliver, history), plan.parts, model)
+        choices = _all_or_none(partial(_write_choice, model, caller, deliver, history), plan.parts, model, caller)
         # With a task of its own, a token resumes only the coroutines below, and not the request's whole stack.
         return await (asyncio.create_task(choices) if job.streamed else choices)
 
@@ -94,7 +94,7 @@ async def embed(fleet: Fleet, job: PoolingJob, caller: Caller, target: Target) -
         record.raise_for_notices()
         caller.hold(plan.size)
         await caller.reserve_tokens(plan.prompt_tokens)
-        batches = await _all_or_none(partial(pool_batch, job, model, record), plan.parts, model)
+        batches = await _all_or_none(partial(pool_batch, job, model, record), plan.parts, model, caller)
         return [result for batch in batches for result in batch]
 
 
@@ -144,12 +144,21 @@ def _write_choice(
     return kind(model, caller, deliver, history, choice).run()
 
 
-async def _all_or_none(run: Callable[[Part], Awaitable[T]], parts: Sequence[Part], model: ServedModel) -> list[T]:
+async def _in_place(caller: Caller, model: ServedModel, run: Callable[[Part], Awaitable[T]], part: Part) -> T:
+    async with caller.place(model.config.routing.queue_timeout_seconds):
+        return await run(part)
+
+
+async def _all_or_none(
+    run: Callable[[Part], Awaitable[T]], parts: Sequence[Part], model: ServedModel, caller: Caller
+) -> list[T]:
     """Runs a request's choices or batches."""
+    if places := caller.key and caller.key.max_concurrency:
+        run = partial(_in_place, caller, model, run)
     if len(parts) == 1:
         return [await run(parts[0])]
     # In the queue, a part would run out of time behind the others of its own request.
-    turns = asyncio.Semaphore(max(1, model.capacity))
+    turns = asyncio.Semaphore(max(1, min(model.capacity, places or model.capacity)))
 
     async def in_turn(part: Part) -> T:
         async with turns:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gateway.access.buckets import Buckets, FileBuckets, MemoryBuckets, RedisBuckets
 from gateway.access.caller import Resources
 from gateway.access.held_bytes import HeldBytes
+from gateway.access.places import Places
 from gateway.access.redis_store import RedisStore
 from gateway.access.sealed_store import turn_store
 from gateway.access.store import LocalStore, Store
@@ -42,12 +43,15 @@ class App:
         self._tracing = _tracing(config.server.otlp_endpoint)
         buckets: Buckets = FileBuckets(shared_folder) if shared_folder else MemoryBuckets()
         self._store: Store = LocalStore(config.responses, shared_folder, self.metrics.evictions)
+        places = Places(shared_folder)
         if config.redis_url:
             failures = self.metrics.redis_failures
             self._store = RedisStore(config.responses, config.redis_url, failures, self.metrics.evictions)
             buckets = RedisBuckets(config.redis_url, buckets, failures)
+            places.share_through(config.redis_url, failures)
         self._turns = turn_store(config, shared_folder, self.metrics)
-        self._shared = Resources(self.metrics, buckets, HeldBytes(config.server.max_held_bytes), turns=self._turns)
+        held = HeldBytes(config.server.max_held_bytes)
+        self._shared = Resources(self.metrics, buckets, held, turns=self._turns, places=places)
         self.certificate = Certificate(config.server.tls, shared_folder) if config.server.tls else None
         self.frontend = Frontend(config.server, grants.keyring, self._shared, self._tracing)
         self._storage = ResponseStorage(self._store, config, self._shared.executor)
@@ -80,6 +84,7 @@ class App:
     async def close(self) -> None:
         await self.fleet.close()
         await self._shared.buckets.close()
+        await self._shared.places.close()
         await self._store.close()
         await self._turns.close()
         if self._tracing:

@@ -104,6 +104,7 @@ class Metrics:
         self.open_requests = gauge("open_requests", "Requests that have not ended yet.", summed=True)
         self.held_bytes = gauge("held_bytes", "Memory that open requests have been granted.", summed=True)
         self.reserved = gauge("reserved_tokens", "Tokens charged to keys' limits before they were used.", summed=True)
+        self.places = gauge("capped_requests", "Generations that hold or await a place of their key's.", summed=True)
         self.duration = histogram("request_duration_seconds", "From arrival to the last byte.", _SECONDS)
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.", _SECONDS)
         self.per_token = histogram("time_per_output_token_seconds", "A choice's mean pace.", _TOKEN_SECONDS)

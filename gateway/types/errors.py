@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Literal
 
 # Why a request got a 429: the fleet is full, or its key has reached one of its limits.
-Refusal = Literal["overloaded", "requests_per_minute", "tokens_per_minute", "max_held_bytes"]
+Refusal = Literal["overloaded", "requests_per_minute", "tokens_per_minute", "max_held_bytes", "max_concurrency"]
 
 
 class SetupError(Exception):

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.needs import SMOLLM2
 
 _HELD = re.compile(
-    r"^(gateway_(?:in_flight_requests|queued_requests|open_requests|reserved_tokens|held_bytes)\b.*) (\S+)$",
+    r"^(gateway_(?:in_flight_requests|queued_requests|open_requests|reserved_tokens|held_bytes|capped_requests)\b.*) (\S+)$",
     re.MULTILINE,
 )
 
@@ -173,7 +173,7 @@ class Gateway:
 
     def wait_until_trusted(self):
         """The checks that an earlier fault set off have ended well."""
-        wait_until(lambda: all(replica["state"] == "ready" and not replica["suspect"] for replica in self.replicas()))
+        wait_until(lambda: all(r["state"] == "ready" and r["capacity"] and not r["suspect"] for r in self.replicas()))
 
     def stop(self):
         if self.process.poll() is None:
