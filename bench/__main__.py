@@ -12,11 +12,26 @@ import aiohttp
 import click
 import uvloop
 
-from bench import against, chaos, compare, embeddings, engine, fleet, flood, footprint, long_prompt, overload, routing
+from bench import (
+    against,
+    capacity,
+    chaos,
+    compare,
+    embeddings,
+    engine,
+    fleet,
+    flood,
+    footprint,
+    key_share,
+    long_prompt,
+    overload,
+    routing,
+)
 from bench.contenders import CONTENDERS
 from bench.loops.measure import loops
 from bench.process import TOOLS, BenchError
 from bench.report import Report, progress
+from bench.text import MODEL
 from bench.traffic import PATTERNS
 from bench.workloads import WORKLOADS
 
@@ -166,6 +181,24 @@ def long_prompt_command(rounds: int, out: Path) -> None:
 def overload_command(seconds: int, out: Path) -> None:
     """Refusals and memory at ten times capacity."""
     _run(overload.overload(seconds), out, "overload")
+
+
+@main.command("capacity")
+@click.option("--vllm", "url", metavar="URL", help=f"A `vllm serve {MODEL} --max-num-seqs 4`, in place of the mocks.")
+@_count("-r --rounds", 3)
+@_count("--tokens", 64, least=8)
+@_out
+def capacity_command(url: str | None, rounds: int, tokens: int, out: Path) -> None:
+    """Throughput, the queue and an urgent request's wait, before an engine whose limit the gateway is not told."""
+    _run(capacity.capacity(url, rounds, tokens), out, "capacity-vllm" if url else "capacity")
+
+
+@main.command("key-share")
+@_count("--requests", 100)
+@_out
+def key_share_command(requests: int, out: Path) -> None:
+    """Another key's time to first token while a key with `max_concurrency` floods the fleet."""
+    _run(key_share.key_share(requests), out, "key-share")
 
 
 @main.command("flood")
