@@ -59,13 +59,14 @@ def gateway(
     model: str = MODEL,
     checkout: Path = ROOT,
     program: Sequence[object] = ("-m", "gateway"),
+    routing: object = None,
     **more: object,
 ) -> Iterator[Server]:
     """`more` has further keys of the configuration."""
     port, python = free_port(), python or base_install(checkout)
     # The limits are counted on every request, and never reached.
     key = {"name": "bench", "key": KEY, "models": [model], "requests_per_minute": 10**7, "tokens_per_minute": 10**11}
-    served = {"name": model, "model": source_of(model), "backends": backends}
+    served = {"name": model, "model": source_of(model), "backends": backends, "routing": routing or {}}
     settings = {"server": {"port": port, "drain_seconds": 1}, "keys": [key, *other_keys], "models": [served]}
     with (
         yaml_file(settings | more) as config,
