@@ -59,7 +59,8 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
     if isinstance(found, HostedModel):
         async with _Admission(for_task(found, HostedModel, "generate", name), caller):
             await caller.charge_request()
-            return await generate_hosted(found, asked, target, caller, deliver)
+            async with caller.place(found.config.routing.queue_timeout_seconds):
+                return await generate_hosted(found, asked, target, caller, deliver)
     model = for_task(found, ChatModel, "generate", name)
     job = resolve(asked, model, target, caller)
     record.sampling = job.sampling
@@ -85,7 +86,8 @@ async def embed(fleet: Fleet, job: PoolingJob, caller: Caller, target: Target) -
     if isinstance(found, HostedModel):
         async with _Admission(for_task(found, HostedModel, job.task, job.model), caller):
             await caller.charge_request()
-            return await embed_hosted(found, job, caller)
+            async with caller.place(found.config.routing.queue_timeout_seconds):
+                return await embed_hosted(found, job, caller)
     model = for_task(found, EmbeddingModel, job.task, job.model)
     async with _Admission(model, caller):
         await caller.charge_request()

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.needs import SMOLLM2
 
 _HELD = re.compile(
-    r"^(gateway_(?:in_flight_requests|queued_requests|open_requests|reserved_tokens|held_bytes|capped_requests)\b.*) (\S+)$",
+    r"^(gateway_(?:(?:in_flight|queued|open|capped)_requests|reserved_tokens|held_bytes)\b.*) (\S+)$",
     re.MULTILINE,
 )
 
