@@ -28,6 +28,7 @@ def test_a_keys_further_requests_wait_their_turn_and_hold_up_nobody(cleanup, sta
     config = one_model(engine.backend(max_concurrency=3), routing={"queue_size": 1}) | {"keys": KEYS}
     hasty = {"name": "embed", "model": MINILM, "backends": [pooler.backend()]}
     config["models"].append(hasty | {"routing": {"queue_timeout_seconds": 0.3}})
+    config["models"].append({"name": "hosted", "upstream": {"url": f"{pooler.url}/v1", "model": "theirs"}})
     gateway = start_gateway(config, key="job")
     gateway.wait_for_states("ready", "ready")
     engine.frozen = True
@@ -35,6 +36,9 @@ def test_a_keys_further_requests_wait_their_turn_and_hold_up_nobody(cleanup, sta
     wait_until(lambda: in_line(gateway) == 10 and engine.running == 2)
     assert gateway.metric("gateway_queued_requests") == 0
     connections.pop().close()
+    wait_until(lambda: in_line(gateway) == 9)
+    with open_request(gateway, key="job", model="hosted"):
+        wait_until(lambda: in_line(gateway) == 10)
     wait_until(lambda: in_line(gateway) == 9)
 
     refused = gateway.post("/v1/embeddings", model="embed", input="Hi")
