@@ -5,6 +5,7 @@ leaves waiting is called back to our queue, but for a few spare requests. Those 
 and show by starting that the limit has risen.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
@@ -12,8 +13,8 @@ from msgspec import Struct
 from gateway.backends.base import Load
 
 READING_SECONDS = 0.25  # the shortest time between two readings
+_MOVING_SECONDS = 0.3  # a queue in which none has waited so long is no sign of a limit
 _STUCK_SECONDS = 1  # an engine that has room starts a request sooner, even if it gathers them into batches
-_RUNNING_PER_SPARE = 16
 # A limit that is not met again for so long is forgotten. A refusal is cheap to get again; a recall is not.
 _QUEUE_MEMORY_SECONDS, _REFUSAL_MEMORY_SECONDS = 60, 2
 
@@ -50,7 +51,8 @@ class CapacityLearner:
         if self.may_forget(now):
             self.capacity = self.nominal
         if load and load.waiting:
-            recalled = self._follow_queue(now, load, in_flight, sent, urgency)
+            if load.running:  # else the reading is from between two batches, and shows no limit
+                recalled = self._follow_queue(now, load, in_flight, sent, urgency)
         else:
             # Gauges lag, so an empty queue is no proof that all of ours run.
             silent = sum(now - each.at >= READING_SECONDS for each in sent)
@@ -61,7 +63,7 @@ class CapacityLearner:
 
     def _rise(self, running: int, in_flight: int) -> None:
         if in_flight >= self.capacity:
-            self._step = max(1, min(2 * self._step, running))
+            self._step = max(1, min(4 * self._step, running))  # so it at most doubles the load
             self.capacity = max(self.capacity, running + self._step)
 
     def _follow_queue(self, now: float, load: Load, in_flight: int, sent: Sequence[Sent], urgency: float) -> list[Sent]:
@@ -70,15 +72,16 @@ class CapacityLearner:
         share = round(in_flight * load.waiting / (load.running + load.waiting))
         count = min(len(sent), max(len(waiting), share))
         running = min(in_flight - count, load.running)
-        spare = self._step = 1 + running // _RUNNING_PER_SPARE
+        spare = 1 + math.isqrt(load.running) // 3  # the same for all gateways, so that they start requests equally fast
         longest_wait = now - sent[-count].at if count else 0
         overtaken = _overtaken(waiting, urgency)
         if longest_wait >= _STUCK_SECONDS:
-            self.capacity, self._forget_at = running + spare, now + _QUEUE_MEMORY_SECONDS
+            self.capacity, self._step, self._forget_at = running + spare, spare, now + _QUEUE_MEMORY_SECONDS
             kept = [each for each in waiting if each not in overtaken][:spare]
             return [each for each in waiting if each not in kept]
-        is_moving = count > spare and longest_wait < READING_SECONDS and in_flight >= self.capacity
-        self.capacity = max(self.capacity, (in_flight if is_moving else running) + spare)
+        if count > spare and longest_wait < _MOVING_SECONDS:
+            self._rise(in_flight, in_flight)
+        self.capacity = max(self.capacity, running + spare)
         if count and self._forget_at > now:  # the limit still holds
             self._forget_at = now + _QUEUE_MEMORY_SECONDS
         return [each for each in waiting if each in overtaken]

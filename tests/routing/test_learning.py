@@ -1,0 +1,96 @@
+"""The learning of a capacity, on simulated time: engines that the other tests cannot afford, or cannot time."""
+
+import math
+import random
+from collections import deque
+from dataclasses import dataclass, field
+
+import pytest
+
+from gateway.backends.base import Load
+from gateway.replicas.capacity import CapacityLearner, Sent
+
+STEP, STEPS = 0.025, 2400  # a minute
+
+
+@dataclass
+class Process:
+    """A gateway whose queue is never empty."""
+
+    learner: CapacityLearner = field(default_factory=lambda: CapacityLearner(256, is_assumed=True))
+    sent: dict = field(default_factory=dict)
+    in_flight: int = 0
+    served: int = 0
+    next_reading: int = 10
+
+
+def simulate(limits, gateways=1, streamed=True, lag=1, admits_every=1, tokens=120):
+    """Gives the share of the slots' time that was used, and for the last third the engine's queue and what each served."""
+    draw, processes = random.Random(1), [Process() for _ in range(gateways)]
+    waiting, running, load = deque(), {}, Load(0, 0)
+    used = offered = queued = 0
+    for step in range(STEPS):
+        now, limit = step * STEP, limits[step * len(limits) // STEPS]
+        for sent, (owner, end) in list(running.items()):
+            if end == step:
+                del running[sent]
+                owner.sent.pop(sent, None)
+                owner.in_flight, owner.served = owner.in_flight - 1, owner.served + (step >= STEPS * 2 // 3)
+        while waiting and len(running) < limit and step % admits_every == 0:
+            sent, owner = waiting.popleft()
+            running[sent] = owner, step + draw.randint(tokens // 2, tokens * 3 // 2)
+            if streamed:
+                del owner.sent[sent]
+        load = load if step % lag else Load(len(running), len(waiting))
+        used, offered = used + min(limit, len(running)), offered + limit
+        queued += len(waiting) if step >= STEPS * 2 // 3 else 0
+        for each in processes:
+            if step == each.next_reading:
+                before = each.learner.capacity
+                recalled = each.learner.read(now, load, each.in_flight, list(each.sent), math.inf)
+                each.next_reading += 10 if recalled or each.learner.capacity != before else 40
+                for sent in recalled:
+                    waiting.remove((sent, each))  # raises if it was running
+                    del each.sent[sent]
+                    each.in_flight -= 1
+            while each.in_flight < each.learner.capacity:
+                each.sent[sent := Sent(now, 0, streamed, print)] = None
+                each.in_flight += 1
+                waiting.append((sent, each))
+    return used / offered, queued / (STEPS / 3), [each.served for each in processes]
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize(
+    ("limits", "options"),
+    [
+        ([4], {}),
+        ([4], {"gateways": 2}),
+        ([64], {"gateways": 4}),
+        ([64], {"tokens": 12}),
+        ([64], {"lag": 40}),
+        ([1000], {"tokens": 400}),
+        ([64, 8, 200], {}),
+        ([200, 8, 8], {"gateways": 2}),
+    ],
+    ids=str,
+)
+def test_an_engine_is_kept_busy_with_a_short_queue_and_no_gateway_starves(limits, options, streamed):
+    busy, queue, served = simulate(limits, streamed=streamed, **options)
+    assert busy >= 0.95
+    assert queue <= 2 * len(served) + limits[-1] / (options.get("tokens", 120) * STEP)  # a second's worth
+    assert min(served) >= sum(served) / len(served) / 2
+
+
+def test_an_engine_that_gathers_requests_into_batches_does_not_pass_for_a_small_one():
+    _, _, [served] = simulate([8, 128, 128], admits_every=19)
+    assert served >= 0.95 * 128 * (STEPS / 3) / (120 + 19 / 2)  # a slot stands empty until the next batch
+
+
+def test_a_limit_is_forgotten_once_it_is_not_met_and_a_stated_one_is_never_exceeded():
+    learner, sent = CapacityLearner(16, is_assumed=False), [Sent(0, 0, True, print) for _ in range(12)]
+    assert not learner.read(1, Load(0, 16), 16, sent, math.inf) and learner.capacity == 16
+    assert learner.read(1, Load(4, 12), 16, sent, math.inf) == sent[1:] and learner.capacity == 5
+    assert not learner.read(30, Load(0, 0), 0, [], math.inf) and learner.capacity == 5
+    assert not learner.read(62, Load(0, 0), 0, [], math.inf) and learner.capacity == 16
+    assert not learner.read(63, Load(16, 0), 16, [], math.inf) and learner.capacity == 16
