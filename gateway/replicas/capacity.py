@@ -80,7 +80,7 @@ class CapacityLearner:
             kept = [each for each in waiting if each not in overtaken][:spare]
             return [each for each in waiting if each not in kept]
         if count > spare and longest_wait < _MOVING_SECONDS:
-            self._rise(in_flight, in_flight)
+            self._rise(running, in_flight)
         self.capacity = max(self.capacity, running + spare)
         if count and self._forget_at > now:  # the limit still holds
             self._forget_at = now + _QUEUE_MEMORY_SECONDS

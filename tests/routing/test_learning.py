@@ -25,7 +25,7 @@ class Process:
 
 
 def simulate(limits, gateways=1, streamed=True, lag=1, admits_every=1, tokens=120):
-    """Gives the share of the slots' time that was used, and for the last third the engine's queue and what each served."""
+    """Gives how busy the slots were, and for the last third the engine's mean queue and what each gateway served."""
     draw, processes = random.Random(1), [Process() for _ in range(gateways)]
     waiting, running, load = deque(), {}, Load(0, 0)
     used = offered = queued = 0
