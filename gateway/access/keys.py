@@ -95,6 +95,7 @@ def _common_rights(old: KeyConfig, new: KeyConfig) -> KeyConfig | None:
         tokens_per_day=min(filter(None, (old.tokens_per_day, new.tokens_per_day)), default=None),
         tokens_per_month=min(filter(None, (old.tokens_per_month, new.tokens_per_month)), default=None),
         expires=min(filter(None, (old.expires, new.expires)), default=None),
+        max_concurrency=min(filter(None, (old.max_concurrency, new.max_concurrency)), default=None),
         priority=max(old.priority, new.priority),
         cache_group=old.cache_group if old.cache_group == new.cache_group else None,
     )

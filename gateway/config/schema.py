@@ -143,6 +143,7 @@ class KeyConfig(Section, frozen=True, kw_only=True):
     tokens_per_day: Positive | None = None
     tokens_per_month: Positive | None = None
     expires: datetime | None = None
+    max_concurrency: Positive | None = None
     priority: Priority = 0
     cache_group: Text | None = None
     metrics: bool = False

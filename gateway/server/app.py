@@ -9,6 +9,7 @@ from gateway.access.held_bytes import HeldBytes
 from gateway.access.quota_file import QuotaFile, default_path
 from gateway.access.quotas import Quotas
 from gateway.access.redis import LIMIT_TIMEOUT_SECONDS, RedisScripts
+from gateway.access.places import Places
 from gateway.access.redis_store import RedisStore
 from gateway.access.sealed_store import turn_store
 from gateway.access.store import LocalStore, Store
@@ -45,13 +46,15 @@ class App:
         self._tracing = _tracing(config.server.otlp_endpoint)
         buckets: Buckets = FileBuckets(shared_folder) if shared_folder else MemoryBuckets()
         self._store: Store = LocalStore(config.responses, shared_folder, self.metrics.evictions)
+        places = Places(shared_folder)
         if config.redis_url:
             failures = self.metrics.redis_failures
             self._store = RedisStore(config.responses, config.redis_url, failures, self.metrics.evictions)
             buckets = RedisBuckets(config.redis_url, buckets, failures)
+            places.share_through(config.redis_url, failures)
         self._turns = turn_store(config, shared_folder, self.metrics)
         held, quotas = HeldBytes(config.server.max_held_bytes), _quotas(config, self.metrics)
-        self._shared = Resources(self.metrics, buckets, held, quotas=quotas, turns=self._turns)
+        self._shared = Resources(self.metrics, buckets, held, quotas=quotas, turns=self._turns, places=places)
         self.certificate = Certificate(config.server.tls, shared_folder) if config.server.tls else None
         self.frontend = Frontend(config.server, grants.keyring, self._shared, self._tracing)
         self._storage = ResponseStorage(self._store, config, self._shared.executor)
@@ -85,6 +88,7 @@ class App:
         await self.fleet.close()
         await self._shared.buckets.close()
         await self._shared.quotas.close()
+        await self._shared.places.close()
         await self._store.close()
         await self._turns.close()
         if self._tracing:

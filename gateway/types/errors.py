@@ -8,7 +8,8 @@ from typing import Literal
 
 # Why a request got a 429: the fleet is full, or its key has reached one of its limits.
 Refusal = Literal[
-    "overloaded", "requests_per_minute", "tokens_per_minute", "tokens_per_day", "tokens_per_month", "max_held_bytes"
+    Literal["overloaded", "requests_per_minute", "tokens_per_minute", "tokens_per_day", "tokens_per_month"],
+    Literal["max_held_bytes", "max_concurrency"],
 ]
 
 
