@@ -51,6 +51,7 @@ _LiveCheck = Literal[
     "adapters",
     "agreement",
     "images",
+    "engine_template",
 ]
 CheckName = Literal[_FileCheck, _LiveCheck]
 

@@ -18,6 +18,7 @@ _WARNING_EVENTS = {
     "adapters": "adapter_missing",
     "agreement": "replica_disagrees",
     "images": "images_not_served",
+    "engine_template": "template_differs",
 }
 
 

@@ -72,6 +72,10 @@ class Sampling(Struct, frozen=True, kw_only=True):
         """The ids that end the reply."""
         return self.stop_token_ids if self.ignore_eos else of_model | self.stop_token_ids
 
+    def changes_scores(self, parameters: Sequence[str]) -> bool:
+        """Whether a grammar, the temperature or one of these makes the sampler's scores differ from the model's."""
+        return self.is_constrained or self.temperature not in (0, 1) or any(map(self.uses, parameters))
+
     def uses(self, parameter: str) -> bool:
         if parameter in ("seed", "top_p", "top_k", "min_p", "typical_p") and self.temperature == 0:
             return False

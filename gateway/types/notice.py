@@ -10,7 +10,7 @@ Notice = Literal[
     Literal["characters_lost", "markers_neutralized", "input_truncated", "prefix_missing", "reasoning_skipped"],
     # Of the reply:
     Literal["reasoning_capped", "call_regenerated", "strict_not_enforced", "schema_relaxed", "logprobs_processed"],
-    Literal["schema_narrowed", "schema_bound_reached"],
+    Literal["schema_narrowed", "schema_bound_reached", "prompt_not_penalized"],
     Literal["model_fallback", "response_not_stored", "schema_broken", "bytes_replaced", "sampling_restarted"],
     Literal["unexplained_marker", "unverified"],
 ]

@@ -21,7 +21,7 @@ def _matrices(width):
         )
 
 
-def write_adapter(folder, width=_WIDTH, scale=1, root="model", **settings):
+def write_adapter(folder, width=_WIDTH, scale=1, root="model", with_queries=False, **settings):
     """With another width, it is an adapter of another model. With another root, it matches no module."""
     folder.mkdir(exist_ok=True)
     config = {
@@ -29,7 +29,7 @@ def write_adapter(folder, width=_WIDTH, scale=1, root="model", **settings):
         "task_type": "CAUSAL_LM",
         "r": RANK,
         "lora_alpha": ALPHA,
-        "target_modules": ["v_proj"],
+        "target_modules": ["v_proj", *["q_proj"] * with_queries],
     }
     (folder / "adapter_config.json").write_text(json.dumps(config | settings))
     tensors = {
@@ -37,6 +37,9 @@ def write_adapter(folder, width=_WIDTH, scale=1, root="model", **settings):
         for layer, *pair in _matrices(width)
         for side, matrix in zip("AB", pair, strict=True)
     }
+    if with_queries:  # they change nothing, but SGLang ignores an adapter of v_proj alone
+        zeros = {"A": np.zeros((RANK, width), "float32"), "B": np.zeros((_WIDTH, RANK), "float32")}
+        tensors |= {name.replace("v_proj", "q_proj"): zeros[name.split("lora_")[1][0]] for name in tensors}
     save_file(tensors, folder / "adapter_model.safetensors")
     return str(folder)
 

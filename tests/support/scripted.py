@@ -187,7 +187,9 @@ class ScriptedEngine:
         return web.json_response({"data": [{"id": "scripted", "max_model_len": self.context}, *adapters]})
 
     async def _tokenize(self, request):
-        return web.json_response({"tokens": self.encode((await request.json())["prompt"])})
+        if "prompt" not in (body := await request.json()):
+            return web.Response(status=400, text="it has no chat template")
+        return web.json_response({"tokens": self.encode(body["prompt"])})
 
     def _script_for(self, request, body):
         tail = self.tokenizer.decode(body["prompt"][-4:])

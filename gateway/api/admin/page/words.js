@@ -49,6 +49,7 @@ const NOTICES = {
   schema_narrowed: "This backend's grammar cannot write some characters that the schema allows.",
   image_changed: "An image's URL no longer gives what the model first saw.",
   logprobs_processed: "This backend takes logprobs after the sampling settings, so they are not the model's own.",
+  prompt_not_penalized: "This backend applies the repetition penalty to the reply only, and not to the prompt.",
   response_not_stored: "The response was not stored, so a later request cannot refer to it.",
   input_truncated: "An input was longer than the model takes, and was cut.",
   prefix_missing: "An input has none of the prefixes that the model was trained with.",
