@@ -14,6 +14,7 @@ KINDS = {
     "ctranslate2": "ctranslate2.CTranslate2Backend",
     "tgi": "tgi.TgiBackend",
     "vllm-http": "vllm_http.VllmHttpBackend",
+    "sglang": "sglang.SglangBackend",
     "llamacpp": "llamacpp.LlamaCppBackend",
 }
 DEFAULT_KIND = "transformers"

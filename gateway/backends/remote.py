@@ -9,10 +9,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.backends.base import Backend, BackendContext, BackendError, StalledError
 from gateway.backends.http import HttpClient, MalformedError
+from gateway.types.conversation import Conversation
 
 T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 _PROBE_SECONDS, _PROBE_BYTES = 10, 4 * 2**20
+_KIND_OF_OWNER = {"vllm": "vllm-http", "sglang": "sglang", "llamacpp": "llamacpp"}
 
 
 class Tokens(msgspec.Struct):
@@ -22,6 +24,18 @@ class Tokens(msgspec.Struct):
 class ErrorEvent(msgspec.Struct):
     message: str = ""
     code: int = 500
+
+
+class ServedModel(msgspec.Struct):
+    id: str
+    owned_by: str | None = None
+    max_model_len: Size | None = None
+    root: str | None = None
+    parent: str | None = None  # of an adapter
+
+
+class _ServedModels(msgspec.Struct):
+    data: list[ServedModel]
 
 
 class RemoteBackend(Backend):
@@ -42,6 +56,18 @@ class RemoteBackend(Backend):
 
     async def close(self) -> None:
         await self.http.close()
+
+    async def tokenize_chat(self, chat: Conversation) -> list[int] | None:
+        """The ids that the server's own template gives a chat. None if it cannot be given this one as it is."""
+        return None
+
+    async def served_models(self) -> list[ServedModel]:
+        """Engines share enough routes to pass for each other at first, but each signs this list."""
+        models, ours = (await self.ask("/v1/models", _ServedModels)).data, self.context.config.type
+        for model in models:
+            if (kind := _KIND_OF_OWNER.get(model.owned_by or "", ours)) != ours:
+                raise BackendError(f"this server is not {ours}; set the backend's `type` to {kind}")
+        return models
 
     async def ask(self, path: str, shape: type[T], body: object = None) -> T:
         """For what does not run the model, and so is answered at once."""

@@ -31,6 +31,7 @@ REFUSED = {
     "tgi": {"logit_bias", "min_p", "json_object", *PENALTIES, *LENGTHS, "guided_grammar", "cache_salt"},
     "vllm": set(),
     "vllm-http": set(),
+    "sglang": set(),
     "llamacpp": {"logprobs", "return_token_ids", *PENALTIES, "min_tokens", "guided_regex", "cache_salt"},
     "ctranslate2": {"seed", "logit_bias", "logprobs", "min_p", "json_object", "json_schema", "tools", *PENALTIES},
 }
@@ -77,6 +78,10 @@ def vllm_server(folder):
     return engines.vllm_server(folder, "--enable-lora", "--max-lora-rank=32", f"--lora-modules=tuned={folder}/tuned")
 
 
+def sglang_server(folder):
+    return engines.sglang_server(folder, *engines.SGLANG_LORA, f"tuned={folder}/tuned")
+
+
 def llama_server(folder):
     return engines.llama_server(
         folder, "smollm2.gguf", "--lora", write_gguf_adapter(folder / "tuned.gguf"), "--metrics"
@@ -87,7 +92,7 @@ def llama_server(folder):
 def served(request, tmp_path_factory):
     kind, folder = request.param, tmp_path_factory.mktemp(request.param)
     backend, options, pid = {"type": kind}, {"env": engines.ONE_THREAD}, None
-    tuned = write_adapter(folder / "tuned")
+    tuned = write_adapter(folder / "tuned", with_queries=kind == "sglang")
     adapters = [{"name": "tuned", "path": tuned}, {"name": "misfit", "path": write_adapter(folder / "misfit", 960)}]
     if kind == "tgi":  # the test server's model loads none. tests/verify/test_adapters.py has TGI's case
         adapters = []
@@ -96,7 +101,7 @@ def served(request, tmp_path_factory):
             backend, options = engines.vllm_worker(), engines.with_vllm()
         elif kind == "tgi":
             backend["url"], pid = engines.REAL_TGI or stack.enter_context(TgiServer(model=True)).url, os.getpid()
-        elif start := {"vllm-http": vllm_server, "llamacpp": llama_server}.get(kind):
+        elif start := {"vllm-http": vllm_server, "sglang": sglang_server, "llamacpp": llama_server}.get(kind):
             server = stack.enter_context(start(folder)).wait()
             backend, pid = server.backend(), server.process.pid
         (folder / "template.jinja").write_text(load_prompter(SMOLLM2).files.templates["default"] + PONDERING)
@@ -272,19 +277,21 @@ def test_token_ids_go_in_and_come_out(served):
 
 
 def test_cached_tokens_are_the_engines(served):
-    has_cache = served.kind in ("vllm", "vllm-http", "llamacpp")
+    has_cache = served.kind in ("vllm", "vllm-http", "sglang", "llamacpp")
     text = "Cache this. " * (50 if has_cache else 1)  # on a CPU, vLLM caches blocks of 128 tokens
     first, second = (served.chat(text, max_tokens=1).usage.prompt_tokens_details.cached_tokens for _ in range(2))
     assert (first or 0) < 128 <= second if has_cache else first is second is None
 
 
 def test_a_salt_keeps_caches_apart(served):
+    has_salt = served.kind in ("vllm", "vllm-http", "sglang")
+
     def cached(salt):
-        text = "Salt this. " * (40 if "vllm" in served.kind else 1)
+        text = "Salt this. " * (40 if has_salt else 1)
         reply = served.unless_refused("cache_salt", text, max_tokens=1, extra_body={"cache_salt": salt, "priority": 1})
         return bool(reply and reply.usage.prompt_tokens_details.cached_tokens)
 
-    assert [cached("a/b"), cached("a/b"), cached("c")] == [False, "vllm" in served.kind, False]
+    assert [cached("a/b"), cached("a/b"), cached("c")] == [False, has_salt, False]
 
 
 @pytest.mark.parametrize(("name", "value"), [("min_tokens", 10), ("ignore_eos", True)])
@@ -296,6 +303,12 @@ def test_a_reply_can_be_made_to_outlast_its_end(served, name, value):
 def test_a_stop_token_ends_the_reply(served):
     (choice,) = served.chat(max_tokens=6, extra_body={"stop_token_ids": [token_id(" of")]}).choices
     assert (choice.message.content, choice.finish_reason) == ("The capital", "stop")
+
+
+def test_a_stop_token_ends_a_reply_that_ignores_its_end(served):
+    extra = {"ignore_eos": True, "stop_token_ids": [token_id(" of")]}
+    if reply := served.unless_refused("ignore_eos", max_tokens=200, extra_body=extra):
+        assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("The capital", 3)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -346,6 +359,18 @@ def json_schema(schema):
 def test_the_grammar_check_passes_wherever_schemas_are_taken(served):
     (finding,) = (each for each in served.gateway.replicas()[0]["findings"] if each["check"] == "grammar")
     assert finding["status"] == ("not checked" if "json_schema" in REFUSED[served.kind] else "passed"), finding
+
+
+def test_a_server_with_the_models_own_template_renders_as_we_do(served):
+    def statuses():
+        return [
+            each["status"] for each in served.gateway.replicas()[0]["findings"] if each["check"] == "engine_template"
+        ]
+
+    expected = {kind: ["passed"] for kind in ("vllm-http", "sglang", "llamacpp", "tgi")}
+    if not engines.REAL_TGI:  # the test server has no template
+        expected["tgi"] = ["not checked"]
+    wait_until(lambda: statuses() == expected.get(served.kind, []))
 
 
 def test_a_schema_is_enforced(served):
