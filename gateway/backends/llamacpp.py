@@ -20,6 +20,7 @@ from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens
 from gateway.backends.remote_embeddings import embed
 from gateway.grammar.schemas import BOUNDS, subschemas
 from gateway.model.files import ModelFiles
+from gateway.types.conversation import Conversation
 from gateway.types.generation import Delta, Generation, Sampling, Schema
 from gateway.types.pooling import Batch, Pooled
 
@@ -43,6 +44,10 @@ class _Adapter(Struct):
     id: int
     path: str
     scale: float = 1.0
+
+
+class _Rendered(Struct):
+    prompt: str
 
 
 class _Token(Struct):
@@ -173,6 +178,13 @@ class LlamaCppBackend(RemoteBackend):
 
     async def tokenize(self, text: str) -> list[int]:
         return (await self.ask("/tokenize", Tokens, {"content": text})).tokens
+
+    async def tokenize_chat(self, chat: Conversation) -> list[int] | None:
+        if chat.tools:  # it writes them in ways of its own
+            return None
+        body = {"messages": chat.messages, "chat_template_kwargs": chat.template_kwargs}
+        text = (await self.ask("/apply-template", _Rendered, body)).prompt  # without the BOS that it adds later
+        return (await self.ask("/tokenize", Tokens, {"content": text, "add_special": True})).tokens
 
     def refusal(self, sampling: Sampling) -> Refusal | None:
         if sampling.grammar and not re.search(r"\broot\s*::=", sampling.grammar):

@@ -12,6 +12,7 @@ from gateway.prompt.prompter import Prompter
 from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.verify.adapters import check_adapters
 from gateway.verify.agreement import score_reference_chat
+from gateway.verify.engine_template import check_engine_template
 from gateway.verify.grammar import check_grammar, grammar_error_finding
 from gateway.verify.images import check_images, images_error_finding
 from gateway.verify.live import Result, Subject
@@ -27,7 +28,7 @@ class LiveCheck(Struct, frozen=True):
     ask: Callable[[Subject, Any], Awaitable[Result]]
     period: int | None  # in verifications. None: once for each start of the replica
     # Those that gate all requests run in turn, and the first to fail ends them. The others run beside the traffic.
-    gates: Literal["all requests", "some requests", "by a vote"]
+    gates: Literal["all requests", "some requests", "by a vote", "nothing"]
     applies: Callable[[ModelConfig, Any], bool] = lambda _model, _tokenizer: True
     explain: Callable[[Backend, str], Finding] | None = None  # an engine's error, if that counts against it
     parts: Callable[[ModelConfig], int] = lambda _model: 1  # each may take as long as a first token
@@ -45,6 +46,10 @@ def _has_peers(model: ModelConfig, _: ModelTokenizer) -> bool:
     return len(model.backends) > 1 or any(backend.discover for backend in model.backends)
 
 
+def _has_server(model: ModelConfig, _: Prompter) -> bool:
+    return not all(backend.in_process for backend in model.backends)
+
+
 def _takes_images(model: ModelConfig, prompter: Prompter) -> bool:
     return prompter.image_id is not None and model.images.max_count > 0
 
@@ -60,6 +65,7 @@ CHECKS = (
     LiveCheck("agreement", Prompter, score_reference_chat, 10, "by a vote", _has_peers),
     LiveCheck("agreement", InputEncoder, fixed_outputs, 1, "by a vote", _has_peers),
     LiveCheck("images", Prompter, check_images, 1, "some requests", _takes_images, images_error_finding),
+    LiveCheck("engine_template", Prompter, check_engine_template, 1, "nothing", _has_server),
 )
 
 

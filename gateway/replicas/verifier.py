@@ -89,9 +89,10 @@ class Verifier:
 
         async def wait(check: LiveCheck) -> None:
             probe, tried = self._probes[check.name]
-            seconds: float | None = model.routing.token_timeout_seconds
-            if check.gates == "by a vote":
-                seconds = _WARNING_SECONDS
+            seconds: float | None = _WARNING_SECONDS
+            if check.gates == "some requests":
+                seconds = model.routing.token_timeout_seconds
+            elif check.gates == "by a vote":
                 if check.name not in model.accept and model.require_agreement:
                     seconds = None
                 elif check.name not in model.accept and can_be_outvoted and not patient:

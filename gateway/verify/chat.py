@@ -19,7 +19,7 @@ def chat_probe(text: str = "Hi") -> Conversation:
     return Conversation([_said("user", text), _said("assistant", "Hello"), _said("user", "Thanks")])
 
 
-_WITH_SYSTEM = Conversation([_said("system", "Be brief."), _said("user", "Hi")])
+WITH_SYSTEM = Conversation([_said("system", "Be brief."), _said("user", "Hi")])
 
 
 def _rendered(prompter: Prompter) -> str:
@@ -28,7 +28,7 @@ def _rendered(prompter: Prompter) -> str:
 
 def check_markers(prompter: Prompter) -> Finding:
     vocabulary, template, ids = prompter.vocabulary, prompter.template, prompter.markers.ids
-    others = [template.attempt(each) or "" for each in (_WITH_SYSTEM, TOOL_ROUND)] if template else []
+    others = [template.attempt(each) or "" for each in (WITH_SYSTEM, TOOL_ROUND)] if template else []
     renderings = [_rendered(prompter), *others]
     # One that only tools bring is for `replies`, which refuses only them.
     for marker in MARKER_SHAPE.findall(" ".join(renderings[:2])):
@@ -136,7 +136,7 @@ def check_template(prompter: Prompter) -> Finding:
         cause = "It raises an error, or writes nothing, for user, assistant, user."
         return Finding("template", "failed", "the template cannot render a plain chat", cause=cause, fix=fix)
     gaps = []
-    for conversation in (chat_probe(), _WITH_SYSTEM, TOOL_ROUND):
+    for conversation in (chat_probe(), WITH_SYSTEM, TOOL_ROUND):
         dropped = omissions.find(conversation).whole
         if template.attempt(conversation) is None:
             gaps.append(f"refuses {'tool' if conversation.tools else 'system'} messages")

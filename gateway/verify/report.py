@@ -10,6 +10,8 @@ from gateway.config.schema import CheckName
 from gateway.model.vocabulary import Vocabulary
 
 Status = Literal["passed", "warning", "failed", "accepted", "not checked"]
+# The other warnings have no effect and are not logged, so there is nothing to accept.
+_ACCEPTED_WARNINGS = ("grammar", "adapters", "agreement", "engine_template")
 
 
 class Token(Struct, frozen=True):
@@ -48,9 +50,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
 def with_accepted(findings: Iterable[Finding], accept: Sequence[CheckName]) -> list[Finding]:
     def is_accepted(finding: Finding) -> bool:
-        # Most warnings have no effect, so there is nothing to accept.
-        has_effect = finding.status == "warning" and finding.check in ("grammar", "adapters", "agreement")
-        return finding.check in accept and (has_effect or finding.status == "failed")
+        can_be_accepted = finding.status == "warning" and finding.check in _ACCEPTED_WARNINGS
+        return finding.check in accept and (can_be_accepted or finding.status == "failed")
 
     return [replace(finding, status="accepted") if is_accepted(finding) else finding for finding in findings]
 

@@ -63,7 +63,9 @@ def replicas(tmp_path_factory):
 
 
 def statuses(replica):
-    return replica["state"], {finding["check"]: finding["status"] for finding in replica["findings"]}
+    found = {finding["check"]: finding["status"] for finding in replica["findings"]}
+    assert found.pop("engine_template") == "not checked"  # these servers render no chat
+    return replica["state"], found
 
 
 def test_sound_replicas_pass(replicas):
