@@ -1,7 +1,7 @@
 """`vllm serve`, with ids in and out: through /v1/completions, or with images through /inference/v1/generate."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -11,28 +11,17 @@ from msgspec.structs import replace
 
 from gateway.backends.base import BackendError, EngineInfo, Refusal, RejectedError
 from gateway.backends.http import error_for
-from gateway.backends.keywords import ignored_keyword, is_plain_pattern
-from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens
+from gateway.backends.keywords import ignored_keyword
+from gateway.backends.remote import ErrorEvent, RemoteBackend, Tokens
 from gateway.backends.remote_embeddings import Indexed, PromptUsage, embed, in_order
 from gateway.backends.vllm_common import SUPPORTED, beyond_limits, finish_of, sampling_arguments, text_constraint
-from gateway.grammar.relaxing import relaxed
-from gateway.grammar.schemas import subschemas
+from gateway.backends.xgrammar import schema_notices, structural_tag
 from gateway.model.image_files import data_url
-from gateway.types.generation import Delta, Generation, Logprobs, Sampling, Schema
+from gateway.types.conversation import Conversation
+from gateway.types.generation import Delta, Generation, Logprobs, Sampling
 from gateway.types.image import Image
-from gateway.types.notice import Notice, Notices
+from gateway.types.notice import Notices
 from gateway.types.pooling import Batch, Pooled, pack
-
-
-class _Model(Struct):
-    id: str
-    max_model_len: Size | None = None
-    root: str | None = None
-    parent: str | None = None  # of an adapter
-
-
-class _Models(Struct):
-    data: list[_Model]
 
 
 class _Ranked(Struct):
@@ -116,7 +105,7 @@ class VllmHttpBackend(RemoteBackend):
     _served_name = ""
 
     async def start(self) -> EngineInfo:
-        served = (await self.ask("/v1/models", _Models)).data
+        served = await self.served_models()
         wanted = self.context.config.model or self.context.model.model
         matches = [model for model in served if wanted in (model.id, model.root)]
         bases = [model for model in served if not model.parent]
@@ -145,6 +134,10 @@ class VllmHttpBackend(RemoteBackend):
         body = {"model": self._served_name, "prompt": text, "add_special_tokens": False}
         return (await self.ask("/tokenize", Tokens, body)).tokens
 
+    async def tokenize_chat(self, chat: Conversation) -> list[int]:
+        body = {"messages": chat.messages, "tools": chat.tools, "chat_template_kwargs": chat.template_kwargs}
+        return (await self.ask("/tokenize", Tokens, body | {"model": self._served_name})).tokens
+
     async def count_image(self, image: Image) -> int:
         content = [{"type": "image_url", "image_url": {"url": data_url(image)}}]
         body = {"model": self._served_name, "messages": [{"role": "user", "content": content}]}
@@ -155,13 +148,7 @@ class VllmHttpBackend(RemoteBackend):
         return refusal or ignored_keyword(sampling.schema, "vllm-http", lambda _: ())
 
     def notices(self, sampling: Sampling) -> Notices:
-        notices: list[Notice] = []
-        for part in subschemas(sampling.schema):
-            if any(_string_lengths(part)):
-                notices.append("schema_relaxed")
-            if "pattern" in part and not is_plain_pattern(part["pattern"]):  # under a pattern it writes no escape
-                notices.append("schema_narrowed")
-        return tuple(dict.fromkeys(notices))
+        return schema_notices(sampling.schema)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         path, body = _PATH, self._body(generation)
@@ -241,21 +228,9 @@ class VllmHttpBackend(RemoteBackend):
             body["return_tokens_as_token_ids"] = True
         if constraint := text_constraint(sampling):
             body["structured_outputs"] = constraint
-        if (schema := sampling.schema) is not None:
-            # The one form in which a request can bound whitespace. Plain `json` leaves it to a server flag.
-            format_ = {"type": "json_schema", "json_schema": relaxed(schema, _string_lengths), "max_whitespace_cnt": 1}
-            tag = msgspec.json.encode({"type": "structural_tag", "format": format_}).decode()
-            body["structured_outputs"] = {"structural_tag": tag}
+        if sampling.schema is not None:
+            body["structured_outputs"] = {"structural_tag": structural_tag(sampling.schema)}
         return body
-
-
-def _string_lengths(part: Schema) -> Iterator[str]:
-    """In a string with a length, xgrammar allows no escape, so no quote or newline. And it allows a raw tab."""
-    if part.keys().isdisjoint(("enum", "const")):
-        if part.get("minLength"):
-            yield "minLength"
-        if "maxLength" in part:
-            yield "maxLength"
 
 
 def _with_images(completion: dict[str, Any], generation: Generation) -> dict[str, Any]:
