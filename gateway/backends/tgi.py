@@ -14,6 +14,7 @@ from gateway.backends.base import BackendError, BusyError, EngineInfo, Refusal, 
 from gateway.backends.remote import RemoteBackend, Size
 from gateway.backends.tgi_grammar import for_tgi, grammar_refusal, is_narrowed
 from gateway.grammar.schemas import regex_of
+from gateway.types.conversation import Conversation
 from gateway.types.generation import Delta, Generation, Logprobs, Sampling
 from gateway.types.notice import Notices
 
@@ -33,6 +34,10 @@ class _Info(Struct):
 class _Token(Struct, gc=False):
     id: int
     logprob: float | None = None
+
+
+class _Chat(Struct):
+    tokenize_response: list[_Token]
 
 
 class _Details(Struct):
@@ -88,6 +93,12 @@ class TgiBackend(RemoteBackend):
     async def tokenize(self, text: str) -> list[int]:
         return [token.id for token in await self.ask("/tokenize", list[_Token], {"inputs": text})]
 
+    async def tokenize_chat(self, chat: Conversation) -> list[int] | None:
+        if chat.tools or chat.template_kwargs:  # it rewrites the first, and ignores the second
+            return None
+        reply = await self.ask("/chat_tokenize", _Chat, {"messages": chat.messages})
+        return [token.id for token in reply.tokenize_response]
+
     async def prefill(self, text: str) -> list[int] | None:
         return [token.id for token in await self._prefill(text)] or None
 
@@ -115,8 +126,7 @@ class TgiBackend(RemoteBackend):
         if sampling.logprobs is None:
             return notices
         # TGI takes logprobs from the scores that it samples from. Other engines give the model's own.
-        changes_scores = sampling.is_constrained or any(map(sampling.uses, _CHANGE_SCORES))
-        return (*notices, "logprobs_processed") if changes_scores or sampling.temperature not in (0, 1) else notices
+        return (*notices, "logprobs_processed") if sampling.changes_scores(_CHANGE_SCORES) else notices
 
     def refusal(self, sampling: Sampling) -> Refusal | None:
         if (sampling.logprobs or 0) > _MAX_TOP_TOKENS:
