@@ -24,7 +24,7 @@
         {{- fail (printf "%s of the model %s %s" $key $model.name $cure) -}}
       {{- end -}}
     {{- end -}}
-    {{- if and (has .type (list "tgi" "vllm-http" "llamacpp")) (not .url) -}}
+    {{- if and (has .type (list "tgi" "vllm-http" "sglang" "llamacpp")) (not .url) -}}
       {{- fail (printf "the %s backend of the model %s needs a url" .type $model.name) -}}
     {{- end -}}
     {{- if regexMatch "//[^/]*@" (.url | default "") -}}
