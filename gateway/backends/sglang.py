@@ -160,7 +160,7 @@ class SglangBackend(RemoteBackend):
             raise RejectedError(f"the prompt has a token beyond the model's {self._rows} embeddings")
         # Under `ignore_eos` it ignores stop ids too, so the gateway must see them in time.
         in_parts = generation.streamed or (sampling.ignore_eos and bool(sampling.stop_token_ids))
-        body = _body(generation, _seed(sampling, server), in_parts)
+        body = _body(generation, _seed(sampling, server), self._rows, in_parts)
         reply = _Reply(generation, is_cumulative=not server.incremental_streaming_output)
         async with self.http.generation(_PATH, body, generation.traceparent) as call:
             while True:
@@ -180,7 +180,7 @@ def _seed(sampling: Sampling, server: _Server) -> int | None:
     return sampling.seed
 
 
-def _body(generation: Generation, seed: int | None, in_parts: bool) -> dict[str, Any]:
+def _body(generation: Generation, seed: int | None, rows: int, in_parts: bool) -> dict[str, Any]:
     """All values, always: --preferred-sampling-params fills the others.
 
     It is always a stream. Only there does a full queue differ from other faults, and SGLang sees sooner that we left.
@@ -189,7 +189,8 @@ def _body(generation: Generation, seed: int | None, in_parts: bool) -> dict[str,
     parameters = {name: getattr(sampling, name) for name in _SAME_NAMES} | {
         "max_new_tokens": generation.max_tokens,
         "min_new_tokens": min(sampling.min_tokens, generation.max_tokens),
-        "top_k": sampling.top_k or -1,
+        # A seed draws other tokens once any request in the batch has a top_k. With one of its own, that always holds.
+        "top_k": sampling.top_k or (-1 if seed is None else rows),
         "sampling_seed": seed,
         "stop_token_ids": list(sampling.stop_ids(generation.stop_ids)),
         "stop": None,

@@ -219,6 +219,16 @@ def test_a_seed_reproduces_and_another_differs(served):
         assert served.text(**request, seed=1) == first.choices[0].message.content != served.text(**request, seed=2)
 
 
+def test_a_seed_reproduces_beside_a_greedy_request(served):
+    if served.kind != "sglang":
+        pytest.skip("only SGLang chooses its sampler for a whole batch")
+    request = {"text": "Invent a word.", "temperature": 1.5, "max_tokens": 4, "seed": 1}
+    alone = served.text(**request)
+    with served.chat(**endless(), stream=True) as greedy:
+        next(chunk for chunk in greedy if chunk.choices[0].delta.content)
+        assert served.text(**request) == alone
+
+
 def test_temperature_one_samples(served):
     request = {"model": "chat", "prompt": "A random word:", "temperature": 1, "max_tokens": 3, "n": 4}
     assert len({choice.text for choice in served.gateway.client.completions.create(**request).choices}) > 1
