@@ -21,7 +21,7 @@ from gateway.types.notice import Notices
 
 _PATH = "/generate"
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
-_SAME_NAMES = ("temperature", "top_p", "min_p", *_PENALTIES, "logit_bias", "ignore_eos")
+_SAME_NAMES = ("min_p", *_PENALTIES, "logit_bias", "ignore_eos")
 _CHANGE_SCORES = (*_PENALTIES, "logit_bias", "min_tokens")
 _MAX_REPETITION_PENALTY = 2
 _PROMPT_MARGIN = 6  # between its longest prompt and its context. Whatever more it keeps free is for draft tokens
@@ -38,6 +38,7 @@ class _Server(Struct):
     internal_states: list[_Scheduler]
     incremental_streaming_output: bool = False
     lora_strict_loading: bool = False
+    sampling_backend: str | None = None
     speculative_algorithm: str | None = None
     enable_deterministic_inference: bool = False
     startup_time: Any = None  # tells one process from the next
@@ -160,7 +161,7 @@ class SglangBackend(RemoteBackend):
             raise RejectedError(f"the prompt has a token beyond the model's {self._rows} embeddings")
         # Under `ignore_eos` it ignores stop ids too, so the gateway must see them in time.
         in_parts = generation.streamed or (sampling.ignore_eos and bool(sampling.stop_token_ids))
-        body = _body(generation, _seed(sampling, server), self._rows, in_parts)
+        body = _body(generation, _sampler(sampling, server, self._rows), in_parts)
         reply = _Reply(generation, is_cumulative=not server.incremental_streaming_output)
         async with self.http.generation(_PATH, body, generation.traceparent) as call:
             while True:
@@ -172,26 +173,32 @@ class SglangBackend(RemoteBackend):
                     yield reply.take()
 
 
-def _seed(sampling: Sampling, server: _Server) -> int | None:
-    if server.enable_deterministic_inference:  # every request without a seed would get the same one
-        return random.getrandbits(63) if sampling.seed is None else sampling.seed
-    if server.speculative_algorithm and sampling.uses("seed"):
+def _sampler(sampling: Sampling, server: _Server, rows: int) -> dict[str, Any]:
+    """SGLang picks one sampler for a whole batch. These values keep the request right under any of them."""
+    if server.speculative_algorithm and not server.enable_deterministic_inference and sampling.uses("seed"):
         raise RejectedError("with speculative decoding, SGLang needs --enable-deterministic-inference for a `seed`")
-    return sampling.seed
+    # Where a grammar allows no token, torch's sampler raises and ends the server. The seeded one does not.
+    may_raise = sampling.is_constrained and server.sampling_backend == "pytorch"
+    seed = sampling.seed
+    if seed is None and (may_raise or server.enable_deterministic_inference):  # the latter gives all the same seed
+        seed = random.getrandbits(63)
+    if may_raise and (sampling.temperature == 0 or sampling.top_k == 1):  # greedy in a form whose seed counts
+        return {"temperature": sampling.temperature or 1, "top_p": 1e-9, "top_k": 2, "sampling_seed": seed}
+    # A seed draws other tokens once any request in the batch has a top_k. With one of its own, that always holds.
+    top_k = sampling.top_k or (-1 if seed is None else rows)
+    return {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": top_k, "sampling_seed": seed}
 
 
-def _body(generation: Generation, seed: int | None, rows: int, in_parts: bool) -> dict[str, Any]:
+def _body(generation: Generation, sampler: dict[str, Any], in_parts: bool) -> dict[str, Any]:
     """All values, always: --preferred-sampling-params fills the others.
 
     It is always a stream. Only there does a full queue differ from other faults, and SGLang sees sooner that we left.
     """
     sampling = generation.sampling
     parameters = {name: getattr(sampling, name) for name in _SAME_NAMES} | {
+        **sampler,
         "max_new_tokens": generation.max_tokens,
         "min_new_tokens": min(sampling.min_tokens, generation.max_tokens),
-        # A seed draws other tokens once any request in the batch has a top_k. With one of its own, that always holds.
-        "top_k": sampling.top_k or (-1 if seed is None else rows),
-        "sampling_seed": seed,
         "stop_token_ids": list(sampling.stop_ids(generation.stop_ids)),
         "stop": None,
         "stop_regex": None,
@@ -262,6 +269,8 @@ class _Reply:
 def _raise_if_failed(finish: _Finish) -> None:
     if finish.status_code == 503:
         raise BusyError("SGLang is overloaded", finish.message)
+    if "Grammar accept_token failed" in (finish.message or ""):  # a 500, which would cast doubt on a healthy replica
+        raise RejectedError("the grammar came to a point where it allows no token")
     if finish.status_code:
         raise error_for(finish.status_code, _PATH, (finish.message or "").encode())
     # We send no stop string. It names one when the sampler broke, and makes up an end token.

@@ -103,6 +103,12 @@ def test_a_repetition_penalty_has_a_notice_and_a_limit(gateway):
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "repetition_penalty")
 
 
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {}, {"top_p": 0.9}, {"top_p": 0.9, "seed": 1}], ids=str)
+def test_a_grammar_with_a_dead_end_is_a_400_and_ends_no_server(gateway, sampling):
+    assert gateway.post(guided_grammar='root ::= "a" root2\nroot2 ::= root2', **sampling).status_code == 400
+    assert gateway.post(max_tokens=1).status_code == 200
+
+
 def test_its_limits_are_ours(gateway):
     reply = gateway.post("/v1/completions", prompt=[28] * 1018, ignore_eos=True).json()
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["truncation"]["cause"]) == (1024, "context_window")
