@@ -78,7 +78,7 @@ class SeeingEngine(ScriptedEngine):
         return [*super()._routes(), web.post("/inference/v1/generate", self._generate)]
 
     async def _tokenize(self, request):
-        if "messages" not in (body := await request.json()):
+        if "messages" not in (body := await request.json()) or isinstance(body["messages"][0]["content"], str):
             return await super()._tokenize(request)
         url = body["messages"][0]["content"][0]["image_url"]["url"]
         self.counted.append(opened(url).size)
