@@ -65,6 +65,7 @@ _LiveCheck = Literal[
     "agreement",
     "images",
     "cached_tokens",
+    "engine_template",
 ]
 CheckName = Literal[_FileCheck, _LiveCheck]
 
