@@ -10,9 +10,9 @@ from msgspec import Struct, field
 from gateway.access.buckets import Buckets, MemoryBuckets
 from gateway.access.executor import FairExecutor
 from gateway.access.held_bytes import HeldBytes
+from gateway.access.places import Places
 from gateway.access.quota_file import QuotaFile, default_path
 from gateway.access.quotas import Quotas
-from gateway.access.places import Places
 from gateway.access.sealed_store import SealedStore
 from gateway.config.schema import KeyConfig, ServerConfig
 from gateway.telemetry.metrics import Metrics

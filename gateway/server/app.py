@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from gateway.access.buckets import Buckets, FileBuckets, MemoryBuckets, RedisBuckets
 from gateway.access.caller import Resources
 from gateway.access.held_bytes import HeldBytes
+from gateway.access.places import Places
 from gateway.access.quota_file import QuotaFile, default_path
 from gateway.access.quotas import Quotas
 from gateway.access.redis import LIMIT_TIMEOUT_SECONDS, RedisScripts
-from gateway.access.places import Places
 from gateway.access.redis_store import RedisStore
 from gateway.access.sealed_store import turn_store
 from gateway.access.store import LocalStore, Store
