@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.backends.base import BackendError, BusyError, EngineInfo, Refusal, RejectedError
+from gateway.backends.base import BackendError, BusyError, EngineInfo, Load, Refusal, RejectedError
 from gateway.backends.http import error_for
 from gateway.backends.keywords import ignored_keyword
 from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens
@@ -128,9 +128,10 @@ class SglangBackend(RemoteBackend):
     async def check_health(self) -> None:
         await self._probe("/ready", bytes)  # /health generates, which takes a second
 
-    async def reported_load(self) -> float | None:
+    async def reported_load(self) -> Load | None:
         loads = (await self.ask("/v1/loads?include=core", _Loads)).loads
-        return sum(each.num_running_reqs + each.num_waiting_reqs for each in loads) if loads else None
+        running, waiting = sum(each.num_running_reqs for each in loads), sum(each.num_waiting_reqs for each in loads)
+        return Load(running, waiting) if loads else None
 
     async def tokenize(self, text: str) -> list[int]:
         return (await self.ask("/tokenize", Tokens, {"prompt": text, "add_special_tokens": False})).tokens

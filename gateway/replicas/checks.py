@@ -13,11 +13,8 @@ from gateway.prompt.prompter import Prompter
 from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.verify.adapters import check_adapters
 from gateway.verify.agreement import score_reference_chat
-<<<<<<< HEAD
 from gateway.verify.cached_tokens import check_cached_tokens
-=======
 from gateway.verify.engine_template import check_engine_template
->>>>>>> sglang
 from gateway.verify.grammar import check_grammar, grammar_error_finding
 from gateway.verify.images import check_images, images_error_finding
 from gateway.verify.live import Result, Subject
@@ -74,11 +71,8 @@ CHECKS = (
     LiveCheck("agreement", Prompter, score_reference_chat, 10, "by a vote", _has_peers),
     LiveCheck("agreement", InputEncoder, fixed_outputs, 1, "by a vote", _has_peers),
     LiveCheck("images", Prompter, check_images, 1, "some requests", _takes_images, images_error_finding),
-<<<<<<< HEAD
     LiveCheck("cached_tokens", Prompter, check_cached_tokens, None, "some requests", _may_hide_cached_tokens),
-=======
     LiveCheck("engine_template", Prompter, check_engine_template, 1, "nothing", _has_server),
->>>>>>> sglang
 )
 
 
