@@ -13,6 +13,7 @@ from tests.support.scripted import Script, ScriptedEngine
 from tests.support.tgi_server import TgiServer
 
 PROBES = ("weights", "grammar", "agreement")
+VLLM_PROBES = (*PROBES, "cached_tokens")
 METASPACE_FIRST = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
 
 
@@ -70,7 +71,7 @@ def statuses(replica):
 
 def test_sound_replicas_pass(replicas):
     assert statuses(replicas["tgi"]) == ("ready", dict.fromkeys(("tokenize", "prefill", *PROBES), "passed"))
-    assert statuses(replicas["ids"]) == ("ready", dict.fromkeys(("vocabulary", "splitting", *PROBES), "passed"))
+    assert statuses(replicas["ids"]) == ("ready", dict.fromkeys(("vocabulary", "splitting", *VLLM_PROBES), "passed"))
 
 
 def test_tgi_without_prefill_is_not_checked_and_ready(replicas):
@@ -79,7 +80,7 @@ def test_tgi_without_prefill_is_not_checked_and_ready(replicas):
 
 
 def test_other_splitting_only_warns_where_the_engine_takes_ids(replicas):
-    expected = dict.fromkeys(("vocabulary", *PROBES), "passed") | {"splitting": "warning"}
+    expected = dict.fromkeys(("vocabulary", *VLLM_PROBES), "passed") | {"splitting": "warning"}
     assert statuses(replicas["ids-not-legacy"]) == ("ready", expected)
 
 
@@ -106,7 +107,7 @@ def test_a_wrong_tokenizer_is_quarantined_with_its_cause(replicas, name, check, 
 
 
 def test_weights_that_continue_nothing_are_quarantined(replicas):
-    expected = dict.fromkeys(PROBES, "not checked") | {
+    expected = dict.fromkeys(VLLM_PROBES, "not checked") | {
         "vocabulary": "passed",
         "splitting": "passed",
         "weights": "failed",
