@@ -15,7 +15,7 @@ _STEADY_SECONDS = 1  # between readings that change nothing. Each costs the engi
 async def follow_load(replica: Replica) -> None:
     """Apart from the health checks, so that slow or missing statistics never count against a replica."""
     read_at = averaged_at = time.monotonic()
-    is_steady = False
+    is_steady = has_room = False
     while True:
         interval = replica.model.routing.health_interval_seconds
         if not replica.running and replica.capacity >= replica.weight:
@@ -28,7 +28,8 @@ async def follow_load(replica: Replica) -> None:
             _learn(replica, None, now)
             continue
         is_routine = now - averaged_at >= interval
-        if not (is_routine or _is_due(replica, now, is_steady and now - read_at < _STEADY_SECONDS)):
+        may_rise = has_room and replica.learner.is_assumed and replica.in_flight >= replica.capacity
+        if not (is_routine or may_rise or _is_due(replica, now, is_steady and now - read_at < _STEADY_SECONDS)):
             continue
         own_before, load = replica.in_flight, None
         with suppress(BackendError):
@@ -37,6 +38,7 @@ async def follow_load(replica: Replica) -> None:
             averaged_at = now
             _average_outside_load(replica, load, max(own_before, replica.in_flight))
         read_at, is_steady = now, _learn(replica, load, now)
+        has_room = load is not None and not load.waiting and not replica.tokenizer.files.pooler
 
 
 def _is_due(replica: Replica, now: float, is_fresh: bool) -> bool:

@@ -99,7 +99,7 @@ def test_the_limit_is_followed_up_and_down(start_engine, start_gateway, clients)
     connections = clients(gateway, numbered(30), **STREAM)
     settles(gateway, engine, running=2, waiting=1, queued=27)
     resize(engine, 12)
-    settles(gateway, engine, running=12, waiting=1, queued=17)
+    settles(gateway, engine, running=12, waiting=2, queued=16)
     resize(engine, 3)
     for name in names_in(engine, engine.started)[:9]:
         connections[name].close()
