@@ -15,6 +15,7 @@ from gateway.access.quota_file import QuotaFile, default_path
 from gateway.access.quotas import Quotas
 from gateway.access.sealed_store import SealedStore
 from gateway.config.schema import KeyConfig, ServerConfig
+from gateway.telemetry.captures import Captures
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.record import RequestRecord
 from gateway.types.deadline import Deadline, TooSlowError, current_deadline
@@ -46,6 +47,7 @@ class Resources(Struct, frozen=True):
     cache_scopes: set[str] = set()  # of all keys
     quotas: Quotas = field(default_factory=lambda: Quotas(QuotaFile(default_path())))
     turns: SealedStore | None = None
+    captures: Captures | None = None
     executor: FairExecutor = field(default_factory=FairExecutor)
     places: Places = field(default_factory=Places)
 

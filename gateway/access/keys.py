@@ -90,6 +90,7 @@ def _common_rights(old: KeyConfig, new: KeyConfig) -> KeyConfig | None:
         old,
         models=new.models if old.models is None else tuple(filter(new.allows, old.models)),
         admin=old.admin and new.admin,
+        capture=old.capture and new.capture,
         requests_per_minute=min(filter(None, (old.requests_per_minute, new.requests_per_minute)), default=None),
         tokens_per_minute=min(filter(None, (old.tokens_per_minute, new.tokens_per_minute)), default=None),
         tokens_per_day=min(filter(None, (old.tokens_per_day, new.tokens_per_day)), default=None),

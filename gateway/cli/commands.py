@@ -16,7 +16,7 @@ from gateway.telemetry.visible import error_text, visible
 from gateway.types.errors import ApiError, SetupError
 
 F = TypeVar("F", bound=Callable[..., Any])
-_FILE = click.Path(path_type=Path)
+_FILE, _POSITIVE = click.Path(path_type=Path), click.IntRange(1)
 
 
 class _Commands(click.Group):
@@ -126,8 +126,10 @@ def check(path: Path) -> None:
 @click.option("--system", help="A system message to go before TEXT.")
 @click.option("--messages", type=_FILE, metavar="FILE", help="A JSON list of messages, or a chat request.")
 @click.option("--server", metavar="URL", help="Ask this running gateway, with the key in $GATEWAY_API_KEY.")
+@click.option("--capture", type=_FILE, metavar="FOLDER", help="Show the captured request whose id is TEXT.")
 def tokens(
     text: str | None,
+    capture: Path | None,
     path: Path | None,
     system: str | None,
     messages: Path | None,
@@ -135,8 +137,13 @@ def tokens(
     **flags: str | None,
 ) -> None:
     """Show the tokens that a model gets for a user's TEXT, or for a conversation."""
-    from gateway.cli.tokens import request_fields, show_served_tokens, show_tokens
+    from gateway.cli.tokens import request_fields, show_captured, show_served_tokens, show_tokens
 
+    if capture:
+        if not text or any((path, system, messages, server, *flags.values())):
+            raise SetupError("--capture takes a folder, then a request's id, and nothing else")
+        show_captured(capture, text)
+        return
     fields, name = request_fields(text, system, messages), flags.pop("model") if path or server else None
     if server:
         if path or any(flags.values()):
@@ -147,6 +154,27 @@ def tokens(
         _refuse_beside_file(flags)
     config = load_config(path) if path else Config(models=tuple(_chosen_models(None, flags)))
     show_tokens(config, name, fields)
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+@click.argument("a")
+@click.argument("b")
+@click.option("--config", "path", type=_FILE, metavar="FILE", required=True, help="The file that has A and B.")
+@click.option("--limit", type=_POSITIVE, default=200, show_default=True, help="Of more requests, take a sample.")
+@click.option("--max-tokens", type=_POSITIVE, default=512, show_default=True, help="For a request with no limit.")
+@click.option("--max-difference", type=click.FloatRange(0), default=0.1, show_default=True, help="In nats a token.")
+@click.option("--concurrency", type=_POSITIVE, default=8, show_default=True, help="Requests at a time.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def compare(file: Path, a: str, b: str, path: Path, **options: Any) -> None:
+    """Say whether A and B behave alike on the requests in FILE.
+
+    Each is a model, an adapter, a backend or MODEL/BACKEND. FILE is a folder of captures, or is in OpenAI's batch
+    format. Exit status: 0 alike; 1 different; 2 could not run; 3 undecided.
+    """
+    from gateway.cli.compare.command import Options, run_compare
+
+    sys.exit(run_compare(file, load_config(path), (a, b), Options(**options)))
 
 
 def _chosen_models(path: Path | None, flags: dict[str, str | None]) -> list[ModelConfig]:

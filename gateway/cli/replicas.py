@@ -1,9 +1,6 @@
 """Judges a model's replicas once, through the supervisors that watch them while they serve."""
 
 import asyncio
-import logging
-
-import structlog
 
 from gateway.backends import require_installed
 from gateway.cli.verdict import ReplicaVerdict
@@ -16,8 +13,6 @@ from gateway.types.errors import SetupError
 
 
 def verify_replicas(model: ModelConfig, tokenizer: ModelTokenizer) -> list[ReplicaVerdict]:
-    # The report says all that the supervisors would log.
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
     return asyncio.run(_first_verdicts(model, tokenizer))
 
 

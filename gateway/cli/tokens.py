@@ -1,6 +1,7 @@
 """`gateway tokens`: what the model gets for a conversation, each token over its id."""
 
 import asyncio
+import re
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -8,12 +9,14 @@ from pathlib import Path
 import httpx
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 from rich.cells import cell_len
 from rich.text import Text
 
 from gateway.access.caller import Caller, Resources
 from gateway.api.http.parsing import Json, convert, decode
 from gateway.api.openai.tokens import TokenizeRequest, token_names
+from gateway.cli.request_files import find_captures
 from gateway.cli.terminal import new_console, visible
 from gateway.config.schema import Config
 from gateway.fleet.names import Names, placed_by
@@ -22,11 +25,13 @@ from gateway.model.files import read_text
 from gateway.pipeline.counting import prompt_on
 from gateway.prompt.load import load_tokenizer
 from gateway.prompt.prompter import Prompter
+from gateway.telemetry.captures import CapturedChoice
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError, SetupError
 
 _TEXT_STYLES = ("cyan", "green", "yellow", "blue")
+_REPLY_PREFIX = re.compile("^(chatcmpl-|cmpl-|resp_|msg_)")
 _CONTROL_STYLE = "bold reverse magenta"
 
 
@@ -82,10 +87,45 @@ def show_served_tokens(url: str, key: str | None, name: str | None, fields: Json
     _show(tokens, "", notices, reply.headers.get("x-gateway-turns"))
 
 
-def _show(tokens: _Tokens, kind: str, notices: Sequence[str], turns: str | None) -> None:
+def show_captured(folder: Path, id_: str) -> None:
+    """A reply's own id is the request's, with a prefix."""
+    if not (captures := find_captures(folder, id_) or find_captures(folder, _REPLY_PREFIX.sub("", id_))):
+        raise SetupError(f"{folder} has no capture with the id {visible(id_)}. That is a reply's `x-request-id`")
+    console = new_console()
+    for capture in captures:
+        about = {name: getattr(capture, name) for name in ("time", "key", "model", "backend", "replica")}
+        about |= asdict(capture.provenance) | {"model": capture.model} if capture.provenance else {}
+        about |= capture.sampling | {"stop": capture.body.get("stop"), "notices": capture.notices or None}
+        console.print(_listed(about), soft_wrap=True)
+        for number, ids in enumerate(capture.prompt_token_ids):
+            runs = [(f"The model got {len(ids):,} tokens.", ids)]
+            runs += [(_ending(choice), choice.token_ids) for choice in capture.choices if choice.prompt == number]
+            for heading, run in runs:
+                console.print(f"\n{heading}", style="bold", soft_wrap=True)
+                _print_rows(_Tokens(run, [capture.token_texts[id_] for id_ in run], frozenset(capture.control_ids)))
+
+
+def _ending(choice: CapturedChoice) -> str:
+    about = {
+        name: getattr(choice, name) or None for name in ("ended_by", "stop_reason", "truncation", "inserted_tokens")
+    }
+    return f"It wrote {len(choice.token_ids):,} tokens. {_listed(about) or 'The request failed, or its client left.'}"
+
+
+def _listed(values: Json) -> str:
+    shown = (f"{name}={msgspec.json.encode(value).decode()}" for name, value in values.items() if value is not None)
+    return visible(" ".join(shown))
+
+
+def _print_rows(tokens: _Tokens) -> None:
     console = new_console()
     for pieces, ids in _rows(tokens, console.width):
         console.print(Text("\n").join([pieces, ids]), soft_wrap=True)
+
+
+def _show(tokens: _Tokens, kind: str, notices: Sequence[str], turns: str | None) -> None:
+    console = new_console()
+    _print_rows(tokens)
     controls = sum(id_ in tokens.control_ids for id_ in tokens.tokens)
     console.print(f"\n{len(tokens.tokens):,} tokens{kind}. Control tokens, with ids in brackets: {controls:,}.")
     if turns:

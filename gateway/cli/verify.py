@@ -1,16 +1,14 @@
 """`gateway verify`: checks each model's files, then its live replicas."""
 
 import json
-import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from gateway.cli.report import print_report
-from gateway.cli.terminal import new_console, visible
+from gateway.cli.terminal import engines_kept_quiet, new_console, visible
 from gateway.cli.verdict import ModelVerdict, ReplicaVerdict, Verdict
 from gateway.config.schema import ModelConfig
 from gateway.model.adapter import read_adapters
@@ -33,7 +31,7 @@ def run_verify(models: Sequence[ModelConfig], *, as_json: bool, write_pins: bool
         print(f"Not checked, since a hosted model does not show its tokens: {hosted}.", file=sys.stderr)
     if not own:
         return _EXIT_CODES["could not run"]
-    with _stdout_to_stderr():
+    with engines_kept_quiet():
         verdict = Verdict.of([_verify_or_explain(model, write_pins) for model in own])
     if as_json:
         print(json.dumps(msgspec.json.decode(msgspec.json.encode(verdict)), indent=2))  # ASCII is safe on a terminal
@@ -76,17 +74,3 @@ def _verify(model: ModelConfig, write_pins: bool) -> ModelVerdict:
         return verdict
     written = write_pins_file(tokenizer, pins_to_write)
     return replace(verdict, findings=verify_files(tokenizer, model), pins_written=written)
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Engines print from native code and from child processes, which replacing `sys.stdout` would not redirect."""
-    sys.stdout.flush()
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)

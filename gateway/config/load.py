@@ -69,6 +69,7 @@ def with_all_paths_from(folder: Path, config: Config) -> Config:
         config,
         server=replace(config.server, tls=tls),
         quota_file=config.quota_file and path_from(folder, config.quota_file),
+        capture=replace(config.capture, path=path_from(folder, config.capture.path)),
         keys=tuple(replace(key, key_file=key.key_file and path_from(folder, key.key_file)) for key in config.keys),
         models=tuple(with_paths_from(folder, model) for model in config.models),
     )

@@ -132,6 +132,12 @@ class TurnsConfig(Section, frozen=True, kw_only=True):
     max_bytes: Positive = 128 * 2**20
 
 
+class CaptureConfig(Section, frozen=True, kw_only=True):
+    path: Text = "captures"
+    share: Annotated[float, Meta(ge=0, le=1)] = 0
+    max_bytes: Positive = 2**30
+
+
 class KeyConfig(Section, frozen=True, kw_only=True):
     name: Text
     key: HeaderText | Annotated[tuple[HeaderText, ...], Meta(min_length=1)] | None = None
@@ -148,6 +154,7 @@ class KeyConfig(Section, frozen=True, kw_only=True):
     priority: Priority = 0
     cache_group: Text | None = None
     metrics: bool = False
+    capture: bool = False
 
     def __post_init__(self) -> None:
         if sum(each is not None for each in (self.key, self.key_sha256, self.key_file)) != 1:
@@ -362,6 +369,7 @@ class Config(Section, frozen=True, kw_only=True):
     keys: tuple[KeyConfig, ...] = ()
     responses: ResponsesConfig = ResponsesConfig()
     turns: TurnsConfig = TurnsConfig()
+    capture: CaptureConfig = CaptureConfig()
     redis_url: Text | None = None
     quota_file: Text | None = None
 

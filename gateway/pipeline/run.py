@@ -1,8 +1,9 @@
 """A request's way through the gateway, whichever endpoint it came by."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
+from random import random
 from typing import TypeVar
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from gateway.fleet.hosted import HostedModel
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel, EmbeddingModel, ServedModel
 from gateway.fleet.tasks import for_task
+from gateway.pipeline.capture import captured
 from gateway.pipeline.choice import ChoiceWriter, Deliver
 from gateway.pipeline.fallbacks import with_fallbacks
 from gateway.pipeline.hosted.run import embed_hosted, generate_hosted
@@ -75,9 +77,11 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
         await caller.reserve_tokens(plan.prompt_tokens)
         if asked.is_comparable:
             record.comparison = await compare(asked, job, plan.prompt_tokens, caller)
-        choices = _all_or_none(partial(_write_choice, model, caller, deliver, history), plan.parts, model, caller)
+        write = partial(_write_choices, plan, model, caller, history)
+        if (captures := caller.shared.captures) and ((caller.key and caller.key.capture) or random() < captures.share):
+            write = partial(captured, captures, asked, plan, model.prompter, record, write)
         # With a task of its own, a token resumes only the coroutines below, and not the request's whole stack.
-        return await (asyncio.create_task(choices) if job.streamed else choices)
+        return await (asyncio.create_task(write(deliver)) if job.streamed else write(deliver))
 
 
 async def embed(fleet: Fleet, job: PoolingJob, caller: Caller, target: Target) -> list[PoolingResult]:
@@ -137,6 +141,12 @@ def _plan(
 ) -> tuple[Plan[Choice], tuple[TurnResult, ...]]:
     plan = make_plan(job, model, key)
     return plan, results_of(plan.parts[0].prompt, history)
+
+
+def _write_choices(
+    plan: Plan[Choice], model: ChatModel, caller: Caller, history: History | None, deliver: Deliver
+) -> Coroutine[None, None, list[Update]]:
+    return _all_or_none(partial(_write_choice, model, caller, deliver, history), plan.parts, model, caller)
 
 
 def _write_choice(

@@ -23,6 +23,7 @@ from gateway.fleet.names import Names
 from gateway.server.board import Board
 from gateway.server.grants import Grants
 from gateway.server.tls import Certificate
+from gateway.telemetry.captures import Captures
 from gateway.telemetry.logs import log, log_writer
 from gateway.telemetry.metrics import NONE, Metrics
 from gateway.types.errors import require_extra
@@ -54,7 +55,10 @@ class App:
             places.share_through(config.redis_url, failures)
         self._turns = turn_store(config, shared_folder, self.metrics)
         held, quotas = HeldBytes(config.server.max_held_bytes), _quotas(config, self.metrics)
-        self._shared = Resources(self.metrics, buckets, held, quotas=quotas, turns=self._turns, places=places)
+        self._captures = captures = Captures(config.capture, self.metrics)
+        self._shared = Resources(
+            self.metrics, buckets, held, quotas=quotas, turns=self._turns, captures=captures, places=places
+        )
         self.certificate = Certificate(config.server.tls, shared_folder) if config.server.tls else None
         self.frontend = Frontend(config.server, grants.keyring, self._shared, self._tracing)
         self._storage = ResponseStorage(self._store, config, self._shared.executor)
@@ -76,6 +80,7 @@ class App:
         self.frontend.keyring = verified.keyring.within(newest.keyring, self._entries)
         self._storage.is_on = verified.stores_responses and newest.stores_responses
         self._turns.is_on = verified.keeps_turns and newest.keeps_turns
+        self._captures.share = min(verified.captured_share, newest.captured_share)
 
     def _count_keys_from_zero(self, config: Config) -> None:
         names = Names(config.models, config.aliases)
@@ -91,6 +96,7 @@ class App:
         await self._shared.places.close()
         await self._store.close()
         await self._turns.close()
+        self._captures.close()
         if self._tracing:
             self._tracing.close()
 

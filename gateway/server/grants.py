@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gateway.access.keys import Keyring
 from gateway.config.load import parse, path_from
-from gateway.config.schema import KeyConfig, ResponsesConfig, ServerConfig, TurnsConfig
+from gateway.config.schema import CaptureConfig, KeyConfig, ResponsesConfig, ServerConfig, TurnsConfig
 from gateway.types.errors import SetupError
 
 T = TypeVar("T")
@@ -21,6 +21,7 @@ class Grants(Struct, frozen=True):
     keyring: Keyring
     stores_responses: bool = True
     keeps_turns: bool = True
+    captured_share: float = 0
 
 
 def read_grants(document: dict[str, Any], keyring: Keyring, *, may_stay_open: bool) -> Grants:
@@ -31,6 +32,7 @@ def read_grants(document: dict[str, Any], keyring: Keyring, *, may_stay_open: bo
         Keyring(keyring.keys, is_open),
         _switch(document, "responses", ResponsesConfig, "store"),
         _switch(document, "turns", TurnsConfig, "keep"),
+        float(_switch(document, "capture", CaptureConfig, "share")),
     )
 
 

@@ -120,6 +120,7 @@ def _fixed_settings(config: Config) -> dict[str, object]:
         "server": replace(config.server, allow_anonymous=False),
         "responses": replace(config.responses, store=False),
         "turns": replace(config.turns, keep=False),
+        "capture": replace(config.capture, share=0),
         "redis_url": config.redis_url,
         "quota_file": config.quota_file,
     }

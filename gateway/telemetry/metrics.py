@@ -90,6 +90,7 @@ class Metrics:
         self.reloads = counter("config_reloads", "Reloads of the configuration file.", "result")
         self.redis_failures = counter("redis_failures", "Calls that Redis did not answer.")
         self.dropped_lines = counter("log_lines_dropped", "Log lines that nobody read in time.")
+        self.captures = counter("captures", "Requests that were to be captured.", "result")
         self.evictions = counter("store_evictions", "Stored entries that were removed to make room.")
         self._is_current = gauge("config_current", "0 while the configuration or a credential stands refused.")
         self.verified = gauge("tokenizer_verified", "1 if verified, with no replica quarantined.", *where)

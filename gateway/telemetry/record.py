@@ -88,6 +88,16 @@ class RequestRecord(Struct):
         found = self.provenance.get(self.backend)
         return found.system_fingerprint if found else None
 
+    @property
+    def shown_sampling(self) -> dict[str, object]:
+        """The temperature, the budget, and whatever else is not neutral."""
+        sampling = self.sampling or _NEUTRAL
+        shown: dict[str, object] = {"temperature": sampling.temperature, "max_tokens": self.max_tokens}
+        for name in (*_LOGGED_SAMPLING, *_NAMED_SAMPLING):
+            if (value := getattr(sampling, name)) != getattr(_NEUTRAL, name):
+                shown[name] = name in _NAMED_SAMPLING or value
+        return shown
+
     def count_finish(self, finish: Finish, tokens: int, series: BackendMetrics) -> None:
         """Of one choice."""
         self.finish_reasons.append(finish.reason)
@@ -146,7 +156,7 @@ class RequestRecord(Struct):
             fields["system_fingerprint"] = self.fingerprint
         if self.sampling:
             fields["ended_by"] = ",".join(self.ended_by) or None
-            fields["sampling"] = _shown(self.sampling) | {"max_tokens": self.max_tokens}
+            fields["sampling"] = self.shown_sampling
             fields["first_token_seconds"] = self.first_token_seconds and round(self.first_token_seconds, 4)
         if self.queue_seconds is not None:
             fields["queue_seconds"] = round(self.queue_seconds, 4)
@@ -164,12 +174,3 @@ class RequestRecord(Struct):
             for kind, tokens in zip(TOKEN_KINDS, counts, strict=True):
                 if tokens:
                     metrics.key_tokens.labels(key, self.served_name, kind).inc(tokens)
-
-
-def _shown(sampling: Sampling) -> dict[str, object]:
-    """The temperature, and whatever else is not neutral."""
-    shown: dict[str, object] = {"temperature": sampling.temperature}
-    for name in (*_LOGGED_SAMPLING, *_NAMED_SAMPLING):
-        if (value := getattr(sampling, name)) != getattr(_NEUTRAL, name):
-            shown[name] = name in _NAMED_SAMPLING or value
-    return shown

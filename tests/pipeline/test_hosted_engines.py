@@ -39,8 +39,8 @@ def pair(request, tmp_path_factory):
 
 def test_a_chat_streamed_and_not(pair):
     gateway, _ = pair
-    reply = gateway.chat(FRANCE, logprobs=True, top_logprobs=2, stop="\n")
-    chunks = list(gateway.chat(FRANCE, stream=True, stream_options={"include_usage": True}, stop="\n"))
+    reply = gateway.chat(FRANCE, logprobs=True, top_logprobs=2, max_tokens=7)
+    chunks = list(gateway.chat(FRANCE, stream=True, stream_options={"include_usage": True}, max_tokens=7))
     assert reply.choices[0].message.content == text_of(chunks) and text_of(chunks).startswith(PARIS)
     assert "".join(token.token for token in reply.choices[0].logprobs.content).startswith(PARIS)
     assert reply.notices == chunks[-1].notices == ["unverified"]
@@ -48,9 +48,14 @@ def test_a_chat_streamed_and_not(pair):
 
 
 def test_a_call_and_its_result(pair):
-    gateway, _ = pair
-    asked = {"model": "chat", "messages": user("Call weather for Paris."), "tools": TOOLS, "max_tokens": 60}
-    with gateway.client.chat.completions.stream(**asked, tool_choice="required", parallel_tool_calls=False) as stream:
+    gateway, server = pair
+    choice = "required" if server.kind == "llamacpp" else {"type": "function", "function": {"name": "weather"}}
+    # So small a model calls a tool only after an example.
+    example = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Paris"}'}}
+    turn = [*user("Call weather for Paris."), {"role": "assistant", "content": None, "tool_calls": [example]}]
+    messages = [*turn, {"role": "tool", "tool_call_id": "a", "content": "Rain"}] * 2 + turn[:1]
+    asked = {"model": "chat", "messages": messages, "tools": TOOLS, "max_tokens": 40}
+    with gateway.client.chat.completions.stream(**asked, tool_choice=choice, parallel_tool_calls=False) as stream:
         choice = stream.get_final_completion().choices[0]
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Paris"})
@@ -66,7 +71,7 @@ def test_a_cut_is_explained(pair):
 
 
 def test_a_completion_is_not_cut_by_the_hosts_default_of_16(pair):
-    reply = pair[0].client.completions.create(model="chat", prompt="1, 2, 3, 4,", stop=" 16,")
+    reply = pair[0].client.completions.create(model="chat", prompt="1, 2, 3, 4,", stop=" 12,")
     assert reply.choices[0].finish_reason == "stop" and reply.usage.completion_tokens > 16
 
 

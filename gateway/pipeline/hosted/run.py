@@ -1,4 +1,4 @@
-"""Sends one request to a hosted model. Nothing is tried twice: another attempt is an alias's next fallback."""
+"""Sends one request to a hosted model. After a failure, the next attempt is an alias's next fallback."""
 
 import asyncio
 import re
@@ -9,6 +9,7 @@ from functools import partial
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.backends.base import BackendError, BusyError, RejectedError, StalledError
@@ -16,19 +17,23 @@ from gateway.backends.http import Call, NoRouteError, StreamEndedError
 from gateway.fleet.hosted import BACKEND, HostedModel
 from gateway.fleet.names import Target
 from gateway.output.conformance import breaks_schema, call_fault, whole_calls
+from gateway.pipeline.as_request import COMPLETIONS, Json
 from gateway.pipeline.choice import Deliver
+from gateway.pipeline.defaults import with_defaults
 from gateway.pipeline.hosted.reply import Chunk, HostedChoice, ReportedUsage
-from gateway.pipeline.hosted.request import Json, request_for
+from gateway.pipeline.hosted.request import request_for
 from gateway.pipeline.resolve import resolve
 from gateway.routing.slot import as_api_error
 from gateway.telemetry.logs import log
-from gateway.types.errors import invalid, too_many_requests, unsupported
+from gateway.types.errors import ApiError, invalid, too_many_requests, unsupported
 from gateway.types.job import Job, ResolvedJob, Texts, Usage
 from gateway.types.pooling import PoolingJob, PoolingResult, pack
 from gateway.types.update import Update
 
 _read_chunk = msgspec.json.Decoder(Chunk).decode
 _CHARACTERS_PER_TOKEN = 4  # the estimate, until the host gives its count
+# Left alone, a host cuts a completion at 16 tokens. Only its refusal tells that a limit is beyond its context.
+_COMPLETION_LIMITS = (4096, 512, 64)
 _DATA_URL = re.compile(rb'"data:[^"]*')
 _TOO_LONG = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
 
@@ -47,15 +52,30 @@ async def generate_hosted(
     model: HostedModel, asked: Job, target: Target, caller: Caller, deliver: Deliver
 ) -> list[Update]:
     record, job = caller.record, resolve(asked, model, target, caller)
-    record.sampling, record.max_tokens = (
-        job.sampling,
-        min(filter(None, (job.max_tokens, job.configured_limit)), default=None),
-    )
-    given = [layer for layer in (asked.settings, target.defaults, model.config.defaults) if layer]
-    body = await caller.run(partial(request_for, job, given, model.config, record))
+    limit = min(filter(None, (job.max_tokens, job.configured_limit)), default=None)
+    record.sampling, record.max_tokens = job.sampling, limit
+    whole = with_defaults(asked, [layer for layer in (target.defaults, model.config.defaults) if layer])
+    whole = replace(whole, input=job.input, reasoning_effort=job.reasoning_effort, max_tokens=limit)
+    path, body = await caller.run(partial(request_for, whole, model.config, record))
+    ask = partial(_ask, model, job, path, caller, deliver)
+    if limit or path != COMPLETIONS:
+        return await ask(body)
+    for guess in _COMPLETION_LIMITS[:-1]:
+        try:
+            return await ask(body | {"max_tokens": guess})
+        except ApiError as error:
+            if error.code != "context_length_exceeded":
+                raise
+        await caller.settle()
+    return await ask(body | {"max_tokens": _COMPLETION_LIMITS[-1]})
+
+
+async def _ask(
+    model: HostedModel, job: ResolvedJob, path: str, caller: Caller, deliver: Deliver, body: Json
+) -> list[Update]:
+    record = caller.record
     prompts = len(job.input.prompts) if isinstance(job.input, Texts) else 1
     choices = [HostedChoice(index, job, record.reply_id) for index in range(prompts * job.choices_per_prompt)]
-    path = "/completions" if isinstance(job.input, Texts) else "/chat/completions"
     async with _calling(model, path, body, caller) as (call, deadline):
         reported = None
         while chunks := await _next_chunks(call):
@@ -75,14 +95,12 @@ async def generate_hosted(
 
 async def embed_hosted(model: HostedModel, job: PoolingJob, caller: Caller) -> list[PoolingResult]:
     if job.truncate_to:
-        raise unsupported(
-            "truncate_prompt_tokens", "this model is hosted by someone else, who decides what is too long"
-        )
+        raise unsupported("truncate_prompt_tokens", "the model's host decides what is too long")
     if job.input_type:
         caller.record.notify("prefix_missing")
-    body = {"model": model.upstream.model, "input": job.inputs} | (
-        {"dimensions": job.dimensions} if job.dimensions else {}
-    )
+    body: Json = {"model": model.upstream.model, "input": job.inputs}
+    if job.dimensions:
+        body["dimensions"] = job.dimensions
     async with _calling(model, "/embeddings", body, caller) as (call, _):
         content = await call.read(caller.shared.held.limit // 2)
         caller.hold(len(content))
@@ -118,9 +136,8 @@ async def _calling(
     except (BackendError, TimeoutError) as error:
         if not is_answered:
             record.usage, record.prompt_length = Usage(), 0
-        raise _explained(
-            error if isinstance(error, BackendError) else StalledError("it sent nothing in time"), caller
-        ) from None
+        failure = error if isinstance(error, BackendError) else StalledError("it sent nothing in time")
+        raise _explained(failure, caller) from None
     finally:
         model.metrics.in_flight.dec()
         model.metrics.prompt_tokens.inc(record.usage.prompt_tokens)
@@ -135,16 +152,15 @@ def _explained(failure: BackendError, caller: Caller) -> Exception:
         return invalid(None, "The model's host refused the request", code, failure.detail)
     if isinstance(failure, NoRouteError):
         failure = BackendError("it has no such route or model; check `upstream.url` and `upstream.model`")
-    log.warning(
-        "backend_failed", id=record.id, model=record.model, backend=BACKEND, url=record.url, problem=failure.summary
-    )
+    where = {"id": record.id, "model": record.model, "backend": BACKEND, "url": record.url}
+    log.warning("backend_failed", **where, problem=failure.summary)  # a host's own words may hold its key
     if isinstance(failure, BusyError):
         return too_many_requests("The model's host is overloaded, or the gateway's allowance there is spent.", 1)
     return as_api_error(failure, "The model is hosted, so no other replica can take over.")
 
 
 async def _next_chunks(call: Call) -> list[Chunk]:
-    """None at the end. Whether that came too early shows in the choices, since not every host sends [DONE]."""
+    """Empty at the end. Whether that came too early shows in the choices, since not every host sends [DONE]."""
     try:
         while not (events := [event for event in await call.events() if event.strip() not in (b"", b"[DONE]")]):
             pass
@@ -172,9 +188,8 @@ async def _read(chunk: Chunk, choices: list[HostedChoice], job: ResolvedJob, cal
 def _patience(model: HostedModel, choices: list[HostedChoice]) -> float:
     """A host may open its stream at once, and then reason unseen."""
     routing = model.config.routing
-    return (
-        routing.token_timeout_seconds if any(each.chunks for each in choices) else routing.first_token_timeout_seconds
-    )
+    has_begun = any(choice.chunks for choice in choices)
+    return routing.token_timeout_seconds if has_begun else routing.first_token_timeout_seconds
 
 
 def _take_usage(reported: ReportedUsage | None, caller: Caller) -> None:
@@ -198,13 +213,8 @@ def _endings(choices: list[HostedChoice], job: ResolvedJob, model: HostedModel, 
         if choice.reason == "length" and len(choices) > 1:  # the host counts them only together
             tokens = max(tokens, min(record.max_tokens or 0, record.usage.completion_tokens))
         finish = choice.finish(tokens, record.max_tokens)
-        schema = job.sampling.schema
-        if (
-            schema is not None
-            and finish.reason == "stop"
-            and not finish.truncation
-            and breaks_schema(choice.text, schema)
-        ):
+        schema, is_whole_answer = job.sampling.schema, finish.reason == "stop" and not finish.truncation
+        if schema is not None and is_whole_answer and breaks_schema(choice.text, schema):
             record.notify("schema_broken")
         for name, arguments in whole_calls(choice.parts, finish.truncation):
             if fault := call_fault({tool: job.schema_of(tool) for tool in job.tools}, name, arguments):
