@@ -11,7 +11,8 @@ from tests.support.process import Gateway, one_model, run_command, wait_until
 
 pytestmark = pytest.mark.full
 # It opens the reply as the user's.
-WRONG_TEMPLATE = """{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}\
+WRONG_TEMPLATE = """\
+{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}\
 {% if add_generation_prompt %}{{ '<|im_start|>user\\n' }}{% endif %}"""
 
 

@@ -121,14 +121,12 @@ async def _score(side: Side, run: _Run, first: _Run, replies: tuple[Reply, Reply
 
 def _print(figures: Figures, names: tuple[str, str], why_unscored: str | None) -> None:
     console, parting = new_console(), figures.parting
-    console.print(
-        f"A is {visible(names[0])}, and B is {visible(names[1])}. {figures.requests:,} requests; 95% intervals in brackets.\n"
-    )
+    console.print(f"A is {visible(names[0])}, and B is {visible(names[1])}.")
+    console.print(f"{figures.requests:,} requests, with 95% intervals in brackets.\n")
     if logprobs := figures.logprobs:
         amount = f"{_shown(logprobs.difference, '.4f')} nats a token"
-        console.print(
-            f"Difference in logprobs: {logprobs.size}. {amount}, on {logprobs.tokens:,} tokens of {logprobs.requests:,} replies."
-        )
+        basis = f"{logprobs.tokens:,} tokens of {logprobs.requests:,} replies"
+        console.print(f"Difference in logprobs: {logprobs.size}. {amount}, on {basis}.")
     else:
         console.print(f"Logprobs were not compared: {visible(why_unscored or 'no reply could be scored')}")
     where = f", at {parting.unit} {parting.median:g} in the median" if parting.median else ""
