@@ -112,6 +112,7 @@ class Caller:
             if not has_place:
                 message = f"This key may run {limit} generations at once, and its turn did not come in {seconds:g} s."
                 raise KeyLimitError(message, retry_after(1), "max_concurrency")
+            await self.confirm_quota()
             yield
 
     async def charge_request(self) -> None:
@@ -130,6 +131,11 @@ class Caller:
             await self._spend("tokens", tokens, limit)
             self._reserved = tokens
             self.shared.metrics.reserved.inc(tokens)
+
+    async def confirm_quota(self) -> None:
+        """After a wait, in which the key's other requests may have spent it. One that has begun may end."""
+        if self._owes_quota and self.key and not self.record.usage.prompt_tokens and not self.record.prompt_length:
+            await self._require_quota(self.key)
 
     async def settle(self) -> None:
         """Charges the tokens used beyond those reserved, or refunds a prompt that no model read."""

@@ -19,7 +19,7 @@ from gateway.api.openai.tokens import TokenizeRequest, token_names
 from gateway.cli.request_files import find_captures
 from gateway.cli.terminal import new_console, visible
 from gateway.config.schema import Config
-from gateway.fleet.names import Names, placed_by
+from gateway.fleet.names import Names
 from gateway.fleet.served import served_model
 from gateway.model.files import read_text
 from gateway.pipeline.counting import prompt_on
@@ -53,7 +53,7 @@ def show_tokens(config: Config, name: str | None, fields: Json) -> None:
     record = RequestRecord("tokens")
     try:
         job = TokenizeRequest.read(fields, record.notify, ignores_unknown=True).to_job(0)
-        target = names.resolve(name, None, placed_by(job.input, by_opening=not config.turns.keep))[0]
+        target = names.resolve(name, None, job.input, by_opening=not config.turns.keep)[0]
         model = next(model for model in config.models if model.name == target.model)
         if model.upstream:
             raise SetupError(f"{visible(model.name)} is hosted by someone else, so its tokens cannot be shown")

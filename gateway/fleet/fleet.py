@@ -12,7 +12,7 @@ from gateway.backends.embedded import in_daemon_thread
 from gateway.config.schema import AliasConfig, KeyConfig, ModelConfig
 from gateway.fleet.hosted import HostedModel
 from gateway.fleet.memory import settle_memory
-from gateway.fleet.names import Names, Target, placed_by
+from gateway.fleet.names import Names, Target
 from gateway.fleet.served import Groups, ServedModel, served_model
 from gateway.fleet.tasks import require_alike_targets
 from gateway.fleet.tokenizers import Once, Tokenizers, tokenizer_settings
@@ -51,7 +51,7 @@ class Fleet:
 
     def targets_of(self, job: Job, key: KeyConfig | None, *, by_opening: bool = True) -> list[Target]:
         """The model that gets the job, then its fallbacks. Token ids never reach another vocabulary."""
-        targets = self.names.resolve(job.model, key, placed_by(job.input, by_opening), job.preferred_model)
+        targets = self.names.resolve(job.model, key, job.input, job.preferred_model, by_opening=by_opening)
         if targets[0].alias is None or (parameter := job.ids_parameter) is None:
             return targets
         if parameter != "unfinished_ids":  # a continuation goes to the model that wrote them

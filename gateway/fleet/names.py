@@ -95,7 +95,13 @@ class Names:
         return [Target(name, self._models[name], alias) for name in alias.sides]
 
     def resolve(
-        self, name: str, key: KeyConfig | None, request_input: object = None, preferred: str | None = None
+        self,
+        name: str,
+        key: KeyConfig | None,
+        request_input: object = None,
+        preferred: str | None = None,
+        *,
+        by_opening: bool = True,
     ) -> list[Target]:
         """The target that gets the request, then the fallbacks that the key may use. The input decides a split."""
         name = name or self._default(key)
@@ -106,7 +112,7 @@ class Names:
         if alias is None:
             return targets
         targets = [target for target in targets if target.name == preferred] or targets
-        first = targets[0] if len(targets) == 1 else _target_for(request_input, alias, targets)
+        first = targets[0] if len(targets) == 1 else _target_for(_placed_by(request_input, by_opening), alias, targets)
         fallbacks = [each for each in alias.fallbacks if each != first.name and (key is None or key.allows(each))]
         return [first, *(Target(each, self._models[each], alias) for each in fallbacks)]
 
@@ -132,7 +138,7 @@ def _target_for(request_input: object, alias: AliasConfig, targets: list[Target]
     return max(targets, key=score)
 
 
-def placed_by(request_input: object, by_opening: bool) -> object:
+def _placed_by(request_input: object, by_opening: bool) -> object:
     """What decides a split. The opening, up to the user's first message, is what all turns of a conversation share."""
     if not isinstance(request_input, Conversation):
         return request_input

@@ -38,7 +38,7 @@ class ChoiceWriter:
         self._parts: list[Part] = []  # that the client has got
         self._is_respelt = False
         self._has_skipped = False  # a special token, which must not come back unseen in a kept turn
-        self._slot = Slot(model.scheduler, caller.record)  # kept from one generation to the next
+        self._slot = Slot(model.scheduler, caller.record, caller.confirm_quota)  # kept between generations
         self._held_per_token = choice.request.job.held_per_token
         self._spent = 0  # tokens, in all generations
         # Of the latest generation:

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gateway.access.caller import Caller
 from gateway.backends import backend_class
 from gateway.fleet.names import Target
 from gateway.fleet.served import EmbeddingModel
@@ -13,6 +14,7 @@ from gateway.pipeline.plan import INLINE_BYTES, INLINE_BYTES_FAST, Plan
 from gateway.prompt.inputs import InputEncoder, Passage
 from gateway.prompt.limit import PromptTooLongError, input_too_long
 from gateway.routing.batch import BatchRequest, run_batch
+from gateway.routing.slot import Slot
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import invalid, unsupported
 from gateway.types.notice import Notice
@@ -63,9 +65,10 @@ def plan_batches(job: PoolingJob, model: EmbeddingModel, target: Target, record:
 
 
 async def pool_batch(
-    job: PoolingJob, model: EmbeddingModel, record: RequestRecord, request: BatchRequest
+    job: PoolingJob, model: EmbeddingModel, caller: Caller, request: BatchRequest
 ) -> list[PoolingResult]:
-    vectors, inputs = await run_batch(model.scheduler, request, record), request.batch.inputs
+    slot = Slot(model.scheduler, caller.record, caller.confirm_quota)
+    vectors, inputs = await run_batch(slot, request, caller.record), request.batch.inputs
     model.input_count.inc(len(inputs))
     model.truncation_count.inc(sum(each.is_truncated for each in inputs))
     return [

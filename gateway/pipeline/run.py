@@ -100,7 +100,7 @@ async def embed(fleet: Fleet, job: PoolingJob, caller: Caller, target: Target) -
         record.raise_for_notices()
         caller.hold(plan.size)
         await caller.reserve_tokens(plan.prompt_tokens)
-        batches = await _all_or_none(partial(pool_batch, job, model, record), plan.parts, model, caller)
+        batches = await _all_or_none(partial(pool_batch, job, model, caller), plan.parts, model, caller)
         return [result for batch in batches for result in batch]
 
 

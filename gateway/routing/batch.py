@@ -7,7 +7,6 @@ from gateway.output.vectors import validate_vectors
 from gateway.prompt.limit import input_too_long
 from gateway.replicas.replica import Replica
 from gateway.routing.request import Request
-from gateway.routing.scheduler import Scheduler
 from gateway.routing.slot import Slot
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError, invalid
@@ -34,9 +33,9 @@ class BatchRequest(Request, frozen=True, kw_only=True):
         return None
 
 
-async def run_batch(scheduler: Scheduler, request: BatchRequest, record: RequestRecord) -> list[Vector]:
+async def run_batch(slot: Slot, request: BatchRequest, record: RequestRecord) -> list[Vector]:
     attempts = 0
-    with Slot(scheduler, record) as slot:
+    with slot:
         while True:
             replica = await slot.take(request)
             try:

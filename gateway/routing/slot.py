@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from typing import Self
 
 from msgspec.structs import replace
@@ -23,15 +24,16 @@ from gateway.telemetry.logs import log
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError, invalid, too_many_requests
 
+_NO_WAIT_SECONDS = 0.002
 _VERDICT_SECONDS = 3  # for the health checks that a failure sets off
 
 
 class Slot:
     """On one replica at a time. Leaving the `with` gives it back."""
 
-    def __init__(self, scheduler: Scheduler, record: RequestRecord) -> None:
+    def __init__(self, scheduler: Scheduler, record: RequestRecord, after_wait: Callable[[], Awaitable[None]]) -> None:
         self.scheduler = scheduler
-        self._record = record
+        self._record, self._after_wait = record, after_wait
         self._replica: Replica | None = None
         self._tried: list[Replica] = []
         self._excluded: dict[Replica, str] = {}
@@ -69,6 +71,8 @@ class Slot:
             finally:
                 self._waited += time.monotonic() - began
                 record.queue_seconds = max(record.queue_seconds or 0, self._waited)
+            if self._waited > _NO_WAIT_SECONDS:
+                await self._after_wait()
             record.backend, record.url = self._replica.name, self._replica.config.url
         return self._replica
 

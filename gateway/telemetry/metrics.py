@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import product
-from typing import Final, Literal, get_args
+from typing import Final, Literal, TypeVar, get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -22,6 +23,7 @@ from gateway.types.notice import Notice
 from gateway.types.turn import TurnResult
 from gateway.types.update import CallFault, Cause, Cut, Diagnosis, Truncation
 
+M = TypeVar("M", Counter, Histogram)
 NONE = "none"  # the model or backend of a request that never got one
 STATUSES = (200, 400, 401, 403, 404, 408, 413, 429, 499, 500, 502, 503, 504)
 FINISH_REASONS = ("stop", "length", "tool_calls")
@@ -44,6 +46,12 @@ _TOKENS = (4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 13107
 _SHARES = (0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 1)
 
 
+def _remembering(metric: M) -> M:
+    """The library takes a lock and checks each value whenever a series is looked up. None is ever removed."""
+    metric.labels = cache(metric.labels)  # type: ignore[method-assign,assignment]
+    return metric
+
+
 class Metrics:
     """Has its own registry, since vLLM fills the default one."""
 
@@ -56,14 +64,15 @@ class Metrics:
         where = ("model", "backend")
 
         def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(f"gateway_{name}_total", about, labels, registry=registry)
+            return _remembering(Counter(f"gateway_{name}_total", about, labels, registry=registry))
 
         def gauge(name: str, about: str, *labels: str, summed: bool = False) -> Gauge:
             mode: Final = "livesum" if summed else "livemin"
             return Gauge(f"gateway_{name}", about, labels, registry=registry, multiprocess_mode=mode)
 
         def histogram(name: str, about: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-            return Histogram(f"gateway_{name}", about, labels or where, registry=registry, buckets=buckets)
+            metric = Histogram(f"gateway_{name}", about, labels or where, registry=registry, buckets=buckets)
+            return _remembering(metric)
 
         self.requests = counter("requests", "Requests, by how they ended.", *where, "status")
         self.finishes = counter("finish_reasons", "Finished choices.", *where, "finish_reason")

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from operator import attrgetter
 
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
@@ -25,6 +26,8 @@ _LOGGED_SAMPLING = (
 # These are the client's text or ids, so the log only names them.
 _NAMED_SAMPLING = ("schema", "regex", "choice", "grammar", "logit_bias", "stop_token_ids")
 _NEUTRAL = Sampling()
+_logged_values, _sampling_values = attrgetter(*_LOGGED), attrgetter(*_LOGGED_SAMPLING, *_NAMED_SAMPLING)
+_NEUTRAL_VALUES = _sampling_values(_NEUTRAL)
 _MAX_LOGGED_FIELDS = 8
 # A client pays for a reply, and for what it broke off itself. Otherwise it could leave just before the end.
 _BILLED_STATUSES = (200, 408, 499)
@@ -93,9 +96,10 @@ class RequestRecord(Struct):
         """The temperature, the budget, and whatever else is not neutral."""
         sampling = self.sampling or _NEUTRAL
         shown: dict[str, object] = {"temperature": sampling.temperature, "max_tokens": self.max_tokens}
-        for name in (*_LOGGED_SAMPLING, *_NAMED_SAMPLING):
-            if (value := getattr(sampling, name)) != getattr(_NEUTRAL, name):
-                shown[name] = name in _NAMED_SAMPLING or value
+        if (values := _sampling_values(sampling)) != _NEUTRAL_VALUES:
+            for name, value, neutral in zip(_LOGGED_SAMPLING + _NAMED_SAMPLING, values, _NEUTRAL_VALUES, strict=True):
+                if value != neutral:
+                    shown[name] = name in _NAMED_SAMPLING or value
         return shown
 
     def count_finish(self, finish: Finish, tokens: int, series: BackendMetrics) -> None:
@@ -144,7 +148,7 @@ class RequestRecord(Struct):
         self._log(seconds)
 
     def _log(self, seconds: float) -> None:
-        fields = {name: getattr(self, name) for name in _LOGGED}
+        fields = dict(zip(_LOGGED, _logged_values(self), strict=True))
         fields |= {"finish_reason": ",".join(self.finish_reasons) or None, "notices": sorted(self.notices)}
         fields["turns"] = self.turns_summary
         if failure := self.failure:

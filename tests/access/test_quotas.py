@@ -32,6 +32,8 @@ KEYS = [
     {"name": "day", "key": "day", "tokens_per_day": 50, "requests_per_minute": 100, "expires": "2999-03-31"},
     {"name": "month", "key": "month", "tokens_per_day": 1, "tokens_per_month": 1},
     {"name": "leaver", "key": "leaver", "tokens_per_day": 10**6},
+    {"name": "queued", "key": "queued", "tokens_per_day": 1},
+    {"name": "capped", "key": "capped", "tokens_per_day": 1, "max_concurrency": 1},
     {"name": "gone", "key": "gone", "admin": True, "expires": "2020-01-31"},
 ]
 
@@ -263,3 +265,14 @@ def test_a_time_limit_bounds_a_stream_and_the_wait_behind_it(start_engine, start
     assert stream_events(stream.result())[-1]["error"]["code"] == error_of(queued, 504)["code"] == "request_timeout"
     assert queued.headers["x-should-retry"] == "false" and time.monotonic() - began >= 2
     wait_until(lambda: not engine.running)
+
+
+@pytest.mark.parametrize("key", ["queued", "capped"])
+def test_requests_that_wait_are_refused_once_the_quota_is_spent(_pair, key):
+    gateway, engine = _pair
+    engine.script, headers = Script(delay=0.1), {"authorization": f"Bearer {key}"}
+    body = {"model": "chat", "messages": user("Hi")}
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda _: gateway.http.post("/v1/chat/completions", json=body, headers=headers), range(8))
+    statuses = sorted(reply.status_code for reply in replies)
+    assert statuses[0] == 200 and statuses[2:] == [429] * 6  # the second may start as the first is charged

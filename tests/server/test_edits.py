@@ -25,7 +25,7 @@ SECONDS = float(os.environ.get("GATEWAY_SEARCH_SECONDS", 0))
 NAMES, MODELS = ("a", "b", "c"), ("chat", "other")
 SECRETS = [f"sk-{name}{number}" for name in NAMES for number in (1, 2)]
 STRANGER = "sk-stranger"
-QUOTAS = ("tokens_per_day", "tokens_per_month")
+QUOTAS = ("tokens_per_day", "tokens_per_month", "max_concurrency")
 PAST, FUTURE = "2020-01-01", "2999-01-01 12:00"
 LIMITS = [{}, {}, {"expires": PAST}, {"expires": FUTURE}, *({name: size} for name in QUOTAS for size in (10**6, 10**7))]
 # Rights that a limit takes away: to use more than so many tokens, and to last for ever.
@@ -184,7 +184,8 @@ class Walk:
                 rights |= {(secret, model) for model in models}
                 if (standing := http.get("/v1/key")).is_success:
                     shown = standing.json()
-                    limits = {name: shown[name]["limit"] for name in QUOTAS if shown[name]}
+                    limits = {name: shown[name]["limit"] for name in QUOTAS[:2] if shown[name]}
+                    limits |= {name: shown[name] for name in QUOTAS[2:] if shown[name]}
                     rights |= {(secret, what) for what in freedoms(limits | {"expires": shown["expires"]})}
                 rights |= {(secret, "status")} if http.get("/admin/status").is_success else set()
                 rights |= {(secret, "series")} if "gateway_key_" in http.get("/metrics").text else set()
