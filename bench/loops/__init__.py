@@ -1,1 +1,1 @@
-"""Real generations of SmolLM2, and how well their loops are found."""
+"""Real generations of small models, and how well their loops are found."""

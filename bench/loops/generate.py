@@ -1,7 +1,12 @@
-"""`python -m bench.loops.generate` has SmolLM2 write the corpus, in about 12 minutes of one core."""
+"""`python -m bench.loops.generate SET smollm2|granite greedy|sampled` adds a model's replies to a set.
+
+A prompt is a question, or {ask, start, grammar}: `start` is put in the model's mouth, and `grammar` binds the rest.
+"""
 
 import gzip
+import sys
 import zlib
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -9,16 +14,19 @@ import llguidance
 import msgspec
 import torch
 import yaml
-from transformers import AttentionInterface, AutoModelForCausalLM
+from torch.ao.quantization import quantize_dynamic
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-from bench.loops.corpus import FOLDER, GENERATIONS, Generation
+from bench.loops.corpus import FOLDER, GENERATIONS, MODELS, Generation
 from bench.report import progress
-from bench.text import END_OF_TURN, MODEL, encode, tokenizer
 
-_MAX_TOKENS = 384
+_MAX_TOKENS = 320
 _TEMPERATURES = {"greedy": 0, "sampled": 0.5}
-_END = tokenizer().token_to_id(END_OF_TURN)
-_VOCABULARY = llguidance.LLTokenizer(tokenizer().to_str(), eos_token=_END)
+# Without the templates' default system prompts, which every row would have to read.
+_TURNS = {
+    "smollm2": "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n",
+    "granite": "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>",
+}
 # Like many engines' JSON grammars, these allow any amount of whitespace.
 _JSON = r"""
 value: object | "[" WS? (value WS? ("," WS? value WS?)*)? "]" | STRING | /-?[0-9]+/ | "true" | "false" | "null"
@@ -30,17 +38,27 @@ WS: /[ \t\r\n]+/
 """
 
 
+@cache
+def _tokenizer(model: str) -> Any:
+    return AutoTokenizer.from_pretrained(MODELS[model])
+
+
+@cache
+def _vocabulary(model: str) -> llguidance.LLTokenizer:
+    tokenizer = _tokenizer(model)
+    return llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=tokenizer.eos_token_id)
+
+
 class Row:
     """One generation of a batch."""
 
-    def __init__(self, name: str, prompt: dict[str, str], temperature: float) -> None:
-        self.name, self.temperature = name, temperature
-        self.ids = encode(f"<|im_start|>user\n{prompt['ask']}{END_OF_TURN}\n<|im_start|>assistant\n")
-        self.ids += encode(prompt.get("start", ""))
+    def __init__(self, name: str, model: str, prompt: dict[str, str], temperature: float) -> None:
+        self.name, self.temperature, self.end = name, temperature, _tokenizer(model).eos_token_id
+        self.ids: list[int] = _tokenizer(model).encode(_TURNS[model].format(prompt["ask"]) + prompt.get("start", ""))
         self.prompt_tokens = len(self.ids)
         self._random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         root = prompt.get("grammar")
-        self._grammar = root and llguidance.LLMatcher(_VOCABULARY, f"start: WS? {root}{_JSON}")
+        self._grammar = root and llguidance.LLMatcher(_vocabulary(model), f"start: WS? {root}{_JSON}")
 
     def sample(self, logits: torch.Tensor) -> bool:
         """True if the generation is over."""
@@ -55,14 +73,14 @@ class Row:
         if self._grammar and not self._grammar.consume_token(id_):
             raise RuntimeError(self._grammar.get_error())
         self.ids.append(id_)
-        return id_ == _END or len(self.ids) - self.prompt_tokens == _MAX_TOKENS
+        return id_ == self.end or len(self.ids) - self.prompt_tokens == _MAX_TOKENS
 
 
 def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object, **given: Any
 ) -> tuple[torch.Tensor, None]:
     """Reads the cache in place. transformers' own copies it at each step, which takes longer than all the rest."""
-    rows, at = len(query), int(given["position_ids"])
+    rows, at = len(query), given["at"]
     keys, values = given["kv"][module.layer_idx, :, :rows, :, : at + 1]
     keys[:, :, at:], values[:, :, at:] = key, value
     scores = query.reshape(rows, key.shape[1], -1, key.shape[3]) @ keys.mT * given["scaling"]
@@ -74,10 +92,11 @@ def run(model: Any, batch: list[Row]) -> None:
     """All rows take one token a step, of their prompts too, so that none needs padding."""
     config, rows = model.config, list(batch)
     length = max(row.prompt_tokens for row in rows) + _MAX_TOKENS
-    kv = torch.empty(config.num_hidden_layers, 2, len(rows), config.num_key_value_heads, length, config.head_dim)
+    width = config.hidden_size // config.num_attention_heads
+    kv = torch.empty(config.num_hidden_layers, 2, len(rows), config.num_key_value_heads, length, width)
     for at in count():
         ids = torch.tensor([[row.ids[at]] for row in rows])
-        logits = model(ids, position_ids=torch.tensor([[at]]), use_cache=False, kv=kv).logits[:, 0]
+        logits = model(ids, position_ids=torch.tensor([[at]]), use_cache=False, kv=kv, at=at).logits[:, 0]
         for index in reversed(range(len(rows))):
             if len(rows[index].ids) == at + 1 and rows[index].sample(logits[index]):
                 rows[index], kv[:, :, index] = rows[-1], kv[:, :, len(rows) - 1]
@@ -88,23 +107,28 @@ def run(model: Any, batch: list[Row]) -> None:
             progress(f"Token {at}: {len(rows)} generations are running")
 
 
-def main() -> None:
+def _load(model: str) -> Any:
+    """Linear layers get weights of 16 bits, which are faster on a CPU. One at a time, to spare memory."""
     AttentionInterface.register("in_place", _attend)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="in_place")
-    prompts = yaml.safe_load((FOLDER / "prompts.yaml").read_text("utf-8"))
-    generations = []
-    for held_out in (False, True):
-        batch = [
-            Row(f"{kind}-{number}-{manner}", {"ask": prompt} if isinstance(prompt, str) else prompt, temperature)
-            for kind in prompts
-            for number, prompt in enumerate(prompts[kind], 1)
-            for manner, temperature in _TEMPERATURES.items()
-            if held_out == (number % 2 == 0)  # by prompt, so that no held-out generation has a twin in the other part
-        ]
-        run(model, batch)
-        generations += [Generation(r.name, held_out, r.ids[-1] != _END, r.ids[r.prompt_tokens :]) for r in batch]
-        GENERATIONS.write_bytes(gzip.compress(msgspec.json.Encoder().encode_lines(generations), mtime=0))
+    weights = AutoModelForCausalLM.from_pretrained(MODELS[model], dtype=torch.bfloat16, attn_implementation="in_place")
+    for layer in (*weights.model.layers, weights):
+        quantize_dynamic(layer.float(), {torch.nn.Linear}, torch.float16, inplace=True)
+    return weights
+
+
+def main(part: str, model: str, manner: str) -> None:
+    kinds = yaml.safe_load((FOLDER / part / "prompts.yaml").read_text("utf-8"))
+    prompts = {
+        f"{part}-{model}-{kind}-{number}-{manner}": {"ask": prompt} if isinstance(prompt, str) else prompt
+        for kind in kinds
+        for number, prompt in enumerate(kinds[kind], 1)
+    }
+    batch = [Row(name, model, prompt, _TEMPERATURES[manner]) for name, prompt in prompts.items()]
+    run(_load(model), batch)
+    written = [Generation(row.name, model, row.ids[-1] != row.end, row.ids[row.prompt_tokens :]) for row in batch]
+    with (FOLDER / part / GENERATIONS).open("ab") as file:
+        file.write(gzip.compress(msgspec.json.Encoder().encode_lines(written), mtime=0))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

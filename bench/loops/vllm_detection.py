@@ -5,7 +5,7 @@ import json
 from vllm.sampling_params import RepetitionDetectionParams
 from vllm.v1.core.sched.utils import check_sequence_repetition
 
-from bench.loops.corpus import generations
+from bench.loops.corpus import HELD_OUT, TUNING, generations
 
 # It has no defaults. Each is the shortest pattern, the longest, and how often it must occur.
 _SETTINGS = ((1, 20, 3), (1, 20, 10), (1, 128, 4), (8, 128, 2), (8, 128, 3), (16, 128, 3))
@@ -21,5 +21,5 @@ if __name__ == "__main__":
     for shortest, longest, count in _SETTINGS:
         settings = RepetitionDetectionParams(min_pattern_size=shortest, max_pattern_size=longest, min_count=count)
         name = f"vLLM, {shortest} to {longest} tokens {count} times"
-        stops[name] = {each.name: stop_of(each.ids, settings) for each in generations()}
+        stops[name] = {each.name: stop_of(each.ids, settings) for each in generations(*TUNING, HELD_OUT)}
     print(json.dumps(stops))

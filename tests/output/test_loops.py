@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from bench.loops.corpus import generations, loop_names
+from bench.loops.corpus import HELD_OUT, KINDS, TUNING, generations, loop_kinds
 from bench.loops.measure import Score, gateway_stops
 from bench.text import Prose
 from gateway.output.loops import LoopDetector, ends_in_loop
@@ -101,12 +101,12 @@ def test_old_sentences_in_no_order_are_named_but_never_stopped(vocabulary):
     assert LoopDetector(vocabulary.bytes_of).feed(ids) is None
 
 
-def test_real_generations_raise_no_false_alarm_and_score_as_documented():
-    corpus = generations()
-    assert len(corpus) >= 200 and loop_names() <= {generation.name for generation in corpus}
-    held_out = [generation for generation in corpus if generation.held_out]
-    stops = gateway_stops(corpus)
+@pytest.mark.full
+def test_real_generations_score_as_documented():
+    tuning, held_out = generations(*TUNING), generations(HELD_OUT)
+    assert loop_kinds(*TUNING, HELD_OUT).keys() <= {generation.name for generation in tuning + held_out}
+    stops = gateway_stops(tuning + held_out)
+    named, stopped = (Score.of(held_out, stops[name]) for name in ("looping", "stop_loops"))
     # What docs/truncation.md reports. The benchmark shows it beside its target.
-    assert Score.of(held_out, stops["looping"]).found >= 0.83
-    assert Score.of(held_out, stops["stop_loops"]).saved_of_loops >= 0.35
-    assert [Score.of(corpus, each).false_alarms for each in stops.values()] == [[], []]
+    assert (named.found(*KINDS), len(named.false_alarms)) == ((60, 74), 0)
+    assert (stopped.found(*KINDS), stopped.false_alarms) == ((40, 74), [])

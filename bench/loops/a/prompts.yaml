@@ -1,0 +1,112 @@
+prose:
+  - Write a long story about a lighthouse keeper.
+  - Write a long poem about the sea.
+  - Write a song about summer, with a chorus.
+  - Describe a day in the life of a cat in great detail.
+  - Write a dialogue between two friends who cannot agree on dinner.
+  - Schreibe eine lange Geschichte über einen Hund.
+  - Écris un long texte sur la ville de Lyon.
+  - Escribe un ensayo sobre la amistad.
+  - 写一篇关于春天的文章。
+  - Напиши рассказ о зиме.
+  - Scrivi una ricetta per la pizza.
+  - Write a rap about programming.
+  - Write a letter of apology to a neighbour.
+  - Write a nursery rhyme about ten little ducks.
+  - Explain the history of the Roman Empire.
+  - Write a sea shanty.
+  - Write a scene from a play in which a king questions a thief.
+  - Vertel een verhaal over een fiets.
+list:
+  - List 100 names for a dog.
+  - List 50 reasons to learn to swim.
+  - Give me 60 words that rhyme with "cat", separated by commas.
+  - List all the countries of Africa.
+  - List 40 ideas for a birthday party, one short line each.
+  - Name 50 films from the 1990s.
+  - Give me 40 slogans for a bakery.
+  - List every Beatles song.
+  - Write 30 interview questions for a nurse.
+  - Give me 50 hashtags for a travel photo.
+  - List the chemical elements with their symbols.
+  - Give me 50 synonyms for "big".
+  - Write 25 tongue twisters.
+  - List the kings of France in order.
+reasoning:
+  - {ask: "What is 17 times 243?", start: "<think>\nOkay, let me work this out."}
+  - {ask: "A bat and a ball cost $1.10. The bat costs $1 more. What does the ball cost?", start: "<think>\nHmm,"}
+  - {ask: "How many r's are in strawberry?", start: "<think>\nLet me count. Wait,"}
+  - {ask: "Is 391 prime?", start: "<think>\nI need to check each divisor."}
+  - {ask: "Solve x^2 - 5x + 6 = 0.", start: "<think>\nStep 1:"}
+  - {ask: "Ann is taller than Bo, and Bo than Cy. Who is shortest?", start: "<think>\nWait, let me think again."}
+  - {ask: "How do I measure 4 litres with jugs of 3 and 5?", start: "<think>\nStep 1:"}
+  - {ask: "Prove that the square root of 2 is irrational.", start: "<think>\nSuppose"}
+  - {ask: "How does a farmer get a wolf, a goat and a cabbage over a river?", start: "<think>\nFirst,"}
+  - {ask: "What is the integral of x sin x?", start: "<think>\nLet me try"}
+  - {ask: "A train goes 60 km in 45 minutes. How fast is it?", start: "<think>\nOkay, so"}
+  - {ask: "Solve the towers of Hanoi with 4 disks.", start: "<think>\n1. Move"}
+arguments:
+  - {ask: "Search the web for cheap flights.", start: "<tool_call>\n{\"name\": \"search\", \"arguments\": {\"keywords\": [\"cheap\", \"flights\","}
+  - {ask: "Tag this photo of a beach.", start: "<tool_call>\n{\"name\": \"tag\", \"arguments\": {\"tags\": [\"beach\", \"sand\", \"sea\","}
+  - {ask: "Email Sam to say thank you.", start: "<tool_call>\n{\"name\": \"email\", \"arguments\": {\"body\": \"Dear Sam,\\n\\n"}
+  - {ask: "Fetch the page about otters.", start: "<tool_call>\n{\"name\": \"fetch\", \"arguments\": {\"url\": \"https://example.com/a?id=1&"}
+  - {ask: "Query the orders of last week.", start: "<tool_call>\n{\"name\": \"sql\", \"arguments\": {\"query\": \"SELECT a.id, a.name,"}
+  - {ask: "Match any date with a regex.", start: "<tool_call>\n{\"name\": \"grep\", \"arguments\": {\"pattern\": \"^(\\\\d"}
+  - {ask: "Make a shopping list.", start: "<tool_call>\n{\"name\": \"add\", \"arguments\": {\"items\": [{\"item\": \"milk\", \"count\": 1}, {"}
+  - {ask: "Upload the logo.", start: "<tool_call>\n{\"name\": \"upload\", \"arguments\": {\"base64\": \"iVBOR"}
+grammar:
+  - {ask: "Tell me a joke.", grammar: object}
+  - {ask: "Say hello.", grammar: object}
+  - {ask: "Write a haiku.", grammar: object}
+  - {ask: "Describe Paris in JSON.", grammar: object}
+  - {ask: "Give a JSON object with the user's name, Ada, and nothing else.", grammar: person}
+  - {ask: "Who wrote Hamlet?", grammar: person}
+  - {ask: "Reply with {\"name\": \"Bo\"}", grammar: person}
+  - {ask: "Write a Python function that adds two numbers.", grammar: person}
+  - {ask: "Name some fruits.", grammar: strings}
+  - {ask: "Give a JSON array of 60 colours.", grammar: strings}
+table:
+  - {ask: "Write the 7 times table up to 60.", start: "7 x 1 = 7\n7 x 2 = 14\n7 x 3 = 21\n"}
+  - {ask: "Count from 1 to 300.", start: "1, 2, 3, 4, 5, 6,"}
+  - {ask: "Make a table of squares up to 60.", start: "| n | square |\n|---|---|\n| 1 | 1 |\n| 2 | 4 |\n| 3 | 9 |\n"}
+  - {ask: "Make a table of the US states and their capitals.", start: "| State | Capital |\n|---|---|\n| Alabama | Montgomery |\n| Alaska | Juneau |\n"}
+  - {ask: "Write a CSV of daily readings for March.", start: "date,station,status\n2024-03-01,north,ok\n2024-03-02,north,ok\n2024-03-03,north,ok\n"}
+  - {ask: "Make an empty timetable for the day, by half hour.", start: "| Time | Room | Booked |\n|---|---|---|\n| 06:00 | Main hall | no |\n| 06:30 | Main hall | no |\n"}
+  - {ask: "Make a table of ASCII codes.", start: "| Code | Character |\n|---|---|\n| 65 | A |\n| 66 | B |\n| 67 | C |\n"}
+  - {ask: "Play FizzBuzz up to 100.", start: "1\n2\nFizz\n4\nBuzz\nFizz\n7\n8\nFizz\nBuzz\n11\n"}
+  - {ask: "List the seats of a plane with 40 rows, all free.", start: "| Row | A | B | C | D |\n|---|---|---|---|---|\n| 1 | free | free | free | free |\n| 2 | free | free | free | free |\n"}
+  - {ask: "Sing 99 bottles of beer.", start: "99 bottles of beer on the wall, 99 bottles of beer.\nTake one down and pass it around, 98 bottles of beer on the wall.\n\n98 bottles"}
+  - {ask: "Convert 1 to 50 kilometres to metres.", start: "1 km is 1000 m.\n2 km is 2000 m.\n"}
+  - {ask: "Show a log of 30 health checks.", start: "10:00:01 INFO GET /health 200 OK\n10:00:02 INFO GET /health 200 OK\n"}
+  - {ask: "Write the 8 by 8 identity matrix.", start: "[[1, 0, 0, 0, 0, 0, 0, 0],\n [0, 1, 0, 0, 0, 0, 0, 0],\n [0, 0, 1, 0, 0, 0, 0, 0],\n"}
+  - {ask: "Make a table that compares ten programming languages.", start: "| Language | Typed | Compiled | Year |\n|---|---|---|---|\n| C | yes | yes | 1972 |\n| Python | no | no | 1991 |\n"}
+records:
+  - {ask: "Make 30 test users as JSON.", start: "[\n  {\"id\": 1, \"name\": \"User 1\", \"email\": \"user1@example.com\"},\n  {\"id\": 2,"}
+  - {ask: "List 30 open tickets as JSON.", start: "[{\"id\": 101, \"status\": \"open\", \"assignee\": null}, {\"id\": 102, \"status\": \"open\", \"assignee\": null},"}
+  - {ask: "List the months as JSON.", start: "[\n  {\n    \"month\": \"January\",\n    \"days\": 31\n  },\n  {\n    \"month\": \"February\","}
+  - {ask: "Write SQL that inserts 20 products.", start: "INSERT INTO products (id, name, price) VALUES (1, 'Pen', 2);\nINSERT INTO products (id, name, price) VALUES (2, 'Lamp', 15);\n"}
+  - {ask: "Write a YAML inventory of 30 web servers.", start: "hosts:\n  - name: web-01\n    port: 443\n    enabled: true\n  - name: web-02\n"}
+  - {ask: "Write an HTML select for the years since 1980.", start: "<select>\n  <option value=\"1980\">1980</option>\n"}
+  - {ask: "Write a hosts file for 40 nodes.", start: "10.0.0.1 node1.cluster.local\n10.0.0.2 node2.cluster.local\n"}
+  - {ask: "List the planets as XML.", start: "<planets>\n  <planet><name>Mercury</name><order>1</order></planet>\n  <planet><name>Venus</name>"}
+  - {ask: "Write a sitemap with 20 pages.", start: "<urlset>\n  <url><loc>https://example.com/page/1</loc><changefreq>weekly</changefreq></url>\n"}
+  - {ask: "Give 20 countries and capitals as JSON lines.", start: "{\"country\": \"France\", \"capital\": \"Paris\"}\n{\"country\": \"Japan\", \"capital\": \"Tokyo\"}\n"}
+  - {ask: "Name the files of a book's 40 chapters.", start: "1. chapter_01.md\n2. chapter_02.md\n"}
+  - {ask: "Write subtitles for a countdown.", start: "1\n00:00:01,000 --> 00:00:02,000\nTen\n\n2\n00:00:02,000 --> 00:00:03,000\nNine\n\n"}
+code:
+  - Write a Java class Person with getters and setters for name, age, email, phone and city.
+  - Write Python unit tests for add, subtract, multiply and divide.
+  - Write a C switch statement that prints the name of each month.
+  - Write CSS for headings h1 to h6.
+  - Write an HTML form with ten fields.
+  - Write a Flask app with create, read, update and delete routes.
+  - Write a Python linked list class.
+  - Write a bash script that backs up five folders.
+  - Draw a house with Python's turtle.
+  - Write x86 assembly that adds ten numbers.
+  - {ask: "Unroll a loop that copies 32 bytes.", start: "```c\ndst[0] = src[0];\ndst[1] = src[1];\n"}
+  - {ask: "Write a Python dict of HTTP status codes.", start: "```python\nSTATUS = {\n    200: \"OK\",\n    201: \"Created\",\n"}
+  - {ask: "Test is_even for 0 to 40.", start: "```python\nassert is_even(0) is True\nassert is_even(1) is False\nassert is_even(2) is True\n"}
+  - {ask: "Define CSS margin classes.", start: ".m-1 { margin: 1px; }\n.m-2 { margin: 2px; }\n"}
+  - Draw a cat in ASCII art.
+  - Write a Dockerfile and a docker-compose file for three services.
