@@ -252,9 +252,7 @@ class _Reply:
         meta, ids, logprobs, of_prompt = self._meta, self.ids, self._logprobs, self._of_prompt
         self.ids, self._logprobs, self._of_prompt = [], [], None
         finish: Any = meta.finish_reason and meta.finish_reason.type
-        # Its scheduler may lower the budget, for want of memory or by a setting.
-        is_short = finish == "length" and 0 < meta.completion_tokens < self._generation.max_tokens
-        return Delta(ids, logprobs or None, finish, meta.prompt_tokens, meta.cached_tokens, 0, is_short, of_prompt)
+        return Delta(ids, logprobs or None, finish, meta.prompt_tokens, meta.cached_tokens, prompt_logprobs=of_prompt)
 
     def _new(self, which: int, items: Raw) -> bytes | Raw:
         """Of a list that grows from event to event, only the new end, so that nothing is parsed twice."""

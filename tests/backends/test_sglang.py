@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 
 from gateway.backends import create_backend, sglang
-from gateway.backends.base import BackendContext, BackendError, BusyError, RejectedError
+from gateway.backends.base import BackendContext, BackendError, BusyError, Load, RejectedError
 from gateway.config.schema import BackendConfig
 from gateway.types.generation import Generation, Sampling
 from tests.support.folders import load_prompter, model_config
@@ -111,16 +111,15 @@ async def test_no_failure_passes_for_an_end(engine, backend, last, kind):
     assert kind is not BackendError or not isinstance(failure.value, BusyError | RejectedError)
 
 
-@pytest.mark.parametrize(("ids", "resumable"), [([], False), ([5, 6], True), ([5, 6, 7], False)])
-async def test_a_budget_that_the_scheduler_lowered_can_be_resumed(engine, backend, ids, resumable):
-    engine.script = Script(raw=[event(ids, LENGTH)])
-    assert (await generate(backend))[-1].resumable is resumable
+async def test_a_budget_that_the_scheduler_lowered_is_a_cut(engine, backend):
+    engine.script = Script(raw=[event([5, 6], LENGTH)])
+    assert [(delta.ids, delta.finish, delta.notices) for delta in await generate(backend)] == [([5, 6], "length", ())]
 
 
 async def test_draft_tokens_shorten_the_context_and_every_scheduler_counts(engine, backend):
     engine.settings = {"max_req_input_len": 8186 - 4}
     info = await backend.start()
-    assert (info.context_length, info.slots, await backend.reported_load()) == (8188, 6, 8)
+    assert (info.context_length, info.slots, await backend.reported_load()) == (8188, 6, Load(6, 2))
 
 
 async def test_what_would_end_the_server_is_never_sent(engine, backend):
