@@ -121,11 +121,11 @@ def test_an_adapter_that_it_lists_and_ignores_gets_no_request(gateway):
     assert gateway.post(model="inert").status_code == 503
 
 
-def test_a_full_queue_is_a_429_and_no_fault_of_the_replicas(servers, start_gateway):
+def test_a_request_that_finds_its_queue_full_waits_in_ours(servers, start_gateway):
     gateway = start_gateway(one_model(servers[0] | {"max_concurrency": 8}, routing={"max_attempts": 1}))
     with ThreadPoolExecutor(6) as pool:
         replies = list(pool.map(lambda _: gateway.post(max_tokens=12, ignore_eos=True), range(6)))
-    assert {reply.status_code for reply in replies} == {200, 429}
+    assert {reply.status_code for reply in replies} == {200}
     assert not gateway.replicas()[0]["suspect"]
 
 
