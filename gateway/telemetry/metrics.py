@@ -48,7 +48,7 @@ _SHARES = (0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 1)
 
 def _remembering(metric: M) -> M:
     """The library takes a lock and checks each value whenever a series is looked up. None is ever removed."""
-    metric.labels = cache(metric.labels)  # type: ignore[method-assign,assignment]
+    metric.labels = cache(metric.labels)  # type: ignore[method-assign]
     return metric
 
 
