@@ -9,15 +9,15 @@ import yaml
 
 from tests.support import needs
 
-RELEASE = Path(__file__).parent / "874ff83"
+RELEASES = [Path(__file__).parent / commit for commit in ("874ff83", "aa3c0a0")]
 VARIABLES = {name: name.lower() for name in ("TEAM_A_KEY", "TEAM_B_KEY", "OPS_KEY", "TGI_KEY")}
 _SETTINGS = ("replicas", "ports", "type", "rules", "tls", "ingress", "minReplicas", "maxReplicas", "maxUnavailable")
 _POD_SETTINGS = ("nodeSelector", "tolerations", "securityContext", "terminationGracePeriodSeconds")
 _CONTAINER_SETTINGS = ("args", "ports", "resources", "securityContext")
 
 
-def of_config(config):
-    return json.loads(msgspec.json.encode(config).decode().replace(str(RELEASE), "RELEASE"))
+def of_config(config, path):
+    return json.loads(msgspec.json.encode(config).decode().replace(str(path.parents[1]), "RELEASE"))
 
 
 def of_values(path, chart):

@@ -1,4 +1,7 @@
-"""The configurations, pins and chart values of commit 874ff83 still load, and mean the same. Never edit those files."""
+"""The configurations, pins and chart values of each release still load, and mean the same. Never edit those files.
+
+A release's folder leaves out the files that an earlier one has unchanged.
+"""
 
 import json
 import shutil
@@ -9,12 +12,13 @@ from gateway.config.schema import ModelConfig
 from gateway.prompt.load import load_tokenizer
 from gateway.server.config_file import load_config
 from gateway.verify.pins import check_pins, write_pins
-from tests.config.released.meaning import RELEASE, VARIABLES, of_config, of_values
+from tests.config.released.meaning import RELEASES, VARIABLES, of_config, of_values
 from tests.support import needs
 
 
 def cases(folder):
-    return pytest.mark.parametrize("path", sorted((RELEASE / folder).glob("*.yaml")), ids=lambda path: path.stem)
+    paths = [path for release in RELEASES for path in sorted((release / folder).glob("*.yaml"))]
+    return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parents[1].name}-{path.stem}")
 
 
 def assert_same(now, path):
@@ -34,7 +38,7 @@ def without_new_keys(now, then):
 def test_a_configuration_gives_every_key_the_same_value(path, monkeypatch):
     for name, value in VARIABLES.items():
         monkeypatch.setenv(name, value)
-    assert_same(of_config(load_config(path)), path)
+    assert_same(of_config(load_config(path), path), path)
 
 
 @pytest.mark.full
@@ -43,10 +47,11 @@ def test_chart_values_give_the_same_objects_and_settings(path):
     assert_same(of_values(path, needs.ROOT / "helm"), path)
 
 
-def test_pins_pass_and_stay_when_more_are_written(tmp_path):
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_pins_pass_and_stay_when_more_are_written(tmp_path, release):
     prompter = load_tokenizer(ModelConfig(name="chat", model=needs.SMOLLM2, backends=()), serving=False)
-    then = json.loads((RELEASE / "pins.json").read_bytes())
-    path = shutil.copy(RELEASE / "pins.json", tmp_path)
+    then = json.loads((release / "pins.json").read_bytes())
+    path = shutil.copy(release / "pins.json", tmp_path)
     assert check_pins(prompter, path).summary == f"{len(then)} texts have their pinned ids"
     write_pins(prompter, path)
     assert json.loads((tmp_path / "pins.json").read_bytes())[: len(then)] == then
