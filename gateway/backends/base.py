@@ -145,6 +145,11 @@ class Backend(ABC):
     def model_problem(cls, files: ModelFiles) -> str | None:
         return None if files.task in cls.tasks else f"it cannot {files.task}, which is this model's task"
 
+    @classmethod
+    def gpu_shares(cls, config: BackendConfig) -> dict[object, float]:
+        """The share of each GPU's memory that it reserves, where the configuration alone says that."""
+        return {}
+
     @abstractmethod
     async def start(self) -> EngineInfo:
         """Loads or reaches the engine. Called again after a failure, and harmless while it runs."""
