@@ -1,7 +1,6 @@
 """The embedded engine: transformers' `generate()`, on a CPU or a GPU, one thread a request."""
 
 import copy
-import os
 import threading
 import warnings
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 
 from gateway.backends.base import BackendContext, EngineInfo, Refusal, RejectedError
 from gateway.backends.embedded import log_loaded
+from gateway.backends.gpus import has_gpu
 from gateway.backends.threaded import Run, ThreadedBackend
 from gateway.model.adapter import read_adapters
 from gateway.telemetry.logs import log
@@ -19,7 +19,6 @@ from gateway.types.image import Image
 from gateway.types.pooling import Batch, Pooled
 
 _PREFILL_CHUNK = 512  # bounds the work between two chances to abort
-_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 class _AbortedError(Exception):
@@ -52,7 +51,7 @@ class TransformersBackend(ThreadedBackend):
         import transformers
 
         files = self.context.files
-        if _has_gpu() and not torch.cuda.is_available():
+        if has_gpu() and not torch.cuda.is_available():
             problem = f"there is an NVIDIA GPU, but torch {torch.__version__} cannot use it"
             fix = "install a CUDA build of torch, and a driver for it: CUDA 13 needs driver 580 or later"
             log.warning("gpu_unusable", model=self.context.model.name, problem=problem, fix=fix)
@@ -201,8 +200,3 @@ def _with_adapter(model: Any, folder: Path) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")  # without them it would be the base model
         return peft.PeftModel.from_pretrained(twin, folder).get_base_model()
-
-
-def _has_gpu() -> bool:
-    """Whether the machine has one that was not hidden on purpose."""
-    return _NVIDIA_DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from gateway.backends import DEFAULT_KIND, KINDS, backend_class
+from gateway.backends.gpus import fastest_kind, require_room_on_gpus
 from gateway.config.load import parse, read_config, with_paths_from
 from gateway.config.schema import DEFAULT_MODEL, Config, ModelConfig
 from gateway.server.config_file import ConfigFile, config_from, load_config
@@ -58,25 +59,29 @@ def _backend_options(command: F) -> F:
 def serve(path: Path | None, host: str | None, port: int | None, **flags: str | None) -> None:
     """Serve the models of a file, or one model.
 
+    --model runs on vLLM if that is installed and there is a GPU, and else on the embedded engine.
     With neither, it serves SmolLM2-135M-Instruct on the embedded engine.
     """
     from gateway.access.redis import require_usable_redis
     from gateway.server import process
     from gateway.server.credentials import check_credentials
     from gateway.server.snapshot import Watcher
-    from gateway.telemetry.logs import configure_logging
+    from gateway.telemetry.logs import configure_logging, log
 
     address = {name: value for name, value in (("host", host), ("port", port)) if value is not None}
     file = watcher = None
+    kind = fastest_kind() if flags["model"] and not flags["backend"] else DEFAULT_KIND
     if path:
         _refuse_beside_file(flags)
         file = ConfigFile(path, read_config(path), address)
         config = file.load()
         watcher = Watcher(file, config)
     else:
-        config = config_from({"server": address, "models": [_model_entry(flags, DEFAULT_KIND)]}, Path.cwd())
+        config = config_from({"server": address, "models": [_model_entry(flags, kind)]}, Path.cwd())
     check_credentials(config)
     configure_logging()
+    if kind != DEFAULT_KIND:
+        log.info("engine_chosen", backend=kind, reason="it is installed, and there is a GPU; --backend names another")
     if config.redis_url:
         require_usable_redis(config.redis_url)
     listener = process.listen(config.server)
@@ -115,6 +120,7 @@ def check(path: Path) -> None:
     config = file.load()
     Watcher(file, config)  # reads the keys
     check_credentials(config)
+    require_room_on_gpus(config)
     backends = sum(len(model.backends) for model in config.models)
     counts = ((len(config.models), "model"), (backends, "backend"), (len(config.keys), "key"))
     click.echo(f"{visible(str(path))} is valid: {', '.join(f'{n} {what}' + 's' * (n != 1) for n, what in counts)}")

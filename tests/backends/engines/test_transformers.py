@@ -101,7 +101,7 @@ async def test_the_default_type_that_another_load_sets_changes_no_reply(backend)
 
 @pytest.mark.parametrize(("visible", "warnings"), [("0", ["gpu_unusable"]), ("", [])])
 def test_a_gpu_that_torch_cannot_use_is_reported_unless_it_is_hidden(backend, visible, warnings, monkeypatch, tmp_path):
-    monkeypatch.setattr("gateway.backends.transformers._NVIDIA_DRIVER", tmp_path)
+    monkeypatch.setattr("gateway.backends.gpus._NVIDIA_DRIVER", tmp_path)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     with capture_logs() as events:
