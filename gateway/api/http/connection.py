@@ -136,6 +136,7 @@ class _Connection(HttpToolsProtocol):
         if len(self.pipeline) >= _MAX_PIPELINED:
             raise _PipelineFullError
         self.scope["state"]["watch"] = self._watch
+        self.scope["state"]["write"] = self._write_chunk
         super().on_headers_complete()
         self.headers = []  # or trailers would join the request's headers
         self.idle.pop(self, None)
@@ -167,6 +168,14 @@ class _Connection(HttpToolsProtocol):
         else:
             self._on_lost = on_lost
             self.flow.resume_reading()
+
+    def _write_chunk(self, data: bytes) -> bool:
+        """A part of the running stream, for less than ASGI's `send` costs. False if it takes that, which can wait."""
+        cycle = self._running
+        if cycle is None or not cycle.chunked_encoding or self.flow.write_paused:
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     def _time_head(self) -> None:
         """A first head, or one that has begun, has a deadline that further bytes do not move."""

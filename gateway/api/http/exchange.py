@@ -53,6 +53,7 @@ class Exchange:
         self._send = send
         self._task = asyncio.current_task()
         self._watch: Callable[[Callable[[], None]], None] = scope["state"]["watch"]  # the connection's
+        self._write: Callable[[bytes], bool] = scope["state"]["write"]  # and this
         self._send_body = scope["state"]["send"]  # uvicorn's own: Litestar's wrappers only look at the headers
         self._keeping_alive: asyncio.Task[None] | None = None
 
@@ -147,6 +148,9 @@ class Exchange:
 
     async def stream(self, events: bytes, *, more: bool = True) -> None:
         """The headers wait for the first token or comment, so that a failure before it can still have its status."""
+        if more and events and self._task and self.waiting_since is None and self._write(events):  # nearly every token
+            self._silent_since = time.monotonic()
+            return
         if not self.has_begun:
             await self._begin(200, _STREAM_HEADERS)
         if not more:
