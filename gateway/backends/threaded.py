@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
+from gateway.backends.backlog import absorb
 from gateway.backends.base import Backend, BackendContext, BackendError, EngineInfo, UnreachableError
 from gateway.backends.embedded import load_in_turn
 from gateway.types.generation import Delta, Generation, Logprobs
@@ -117,11 +118,16 @@ class ThreadedBackend(Backend):
         self._executor.submit(work)
         try:
             while True:
-                delta = await deltas.get()
-                if isinstance(delta, BackendError):
-                    raise delta
-                yield delta
-                if delta.finish:
-                    return
+                waiting = [await deltas.get()]
+                while not deltas.empty():
+                    before, item = waiting[-1], deltas.get_nowait()
+                    if not (isinstance(before, Delta) and isinstance(item, Delta) and absorb(before, item)):
+                        waiting.append(item)
+                for delta in waiting:
+                    if isinstance(delta, BackendError):
+                        raise delta
+                    yield delta
+                    if delta.finish:
+                        return
         finally:
             run.over.set()

@@ -10,6 +10,7 @@ _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", *_PENALTIES, "seed", "logit_bias", "logprobs")
 SUPPORTED = ("prompt_logprobs", "regex", "choice", "grammar", "min_tokens", "ignore_eos", "cache_salt")
 # On a GPU the worker raises beyond these, which ends the engine, and nothing before it checks them.
+# Newer releases refuse more stop ids in any request.
 _MAX_BIASES = 1024
 _MAX_STOP_IDS = 128 - 16  # it adds the end tokens of its own files, which a server does not show
 
@@ -25,11 +26,14 @@ def beyond_limits(sampling: Sampling) -> Refusal | None:
 def sampling_arguments(generation: Generation) -> dict[str, Any]:
     """All values, always: vLLM would take 16 for max_tokens and the rest from generation_config.json."""
     sampling = generation.sampling
+    stop_ids = list(sampling.stop_ids(generation.stop_ids))
+    if len(stop_ids) > _MAX_STOP_IDS and not sampling.min_tokens:  # the gateway itself ends the reply at the others
+        stop_ids = sorted(stop_ids, key=lambda id_: id_ not in generation.stop_ids)[:_MAX_STOP_IDS]
     return {name: getattr(sampling, name) for name in _SAME_NAMES} | {
         "max_tokens": generation.max_tokens,
         "min_tokens": min(sampling.min_tokens, generation.max_tokens),
         "ignore_eos": sampling.ignore_eos,
-        "stop_token_ids": list(sampling.stop_ids(generation.stop_ids)),
+        "stop_token_ids": stop_ids,
     }
 
 

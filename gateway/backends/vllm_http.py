@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from gateway.backends.backlog import absorb
 from gateway.backends.base import BackendError, EngineInfo, Refusal, RejectedError
 from gateway.backends.http import error_for
 from gateway.backends.keywords import ignored_keyword
@@ -80,6 +81,7 @@ class _Classes(Struct):
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _PATH, _IMAGES_PATH = "/v1/completions", "/inference/v1/generate"
 _METRICS_SECONDS = 1
+_NULL_BYTES = len("null")
 _NO_BIAS = "not yet supported with speculative decoding"
 # Words with which only an older server refuses what we send.
 _TOO_OLD = {
@@ -151,7 +153,23 @@ class VllmHttpBackend(RemoteBackend):
     def notices(self, sampling: Sampling) -> Notices:
         return schema_notices(sampling.schema)
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+    def generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        is_scored = generation.streamed and generation.sampling.prompt_logprobs is not None
+        return self._scored_stream(generation) if is_scored else self._generate(generation)
+
+    async def _scored_stream(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        """vLLM 0.33's Rust front end scores a prompt only in a whole reply, so there it takes a second request."""
+        async with aclosing(self._generate(generation)) as deltas:
+            is_owed = True
+            async for delta in deltas:
+                is_owed &= delta.prompt_logprobs is None
+                if is_owed and (delta.ids or delta.finish):
+                    is_owed, whole = False, replace(generation, max_tokens=1, streamed=False)
+                    (scored,) = [each async for each in self._generate(whole)]
+                    delta = replace(delta, prompt_logprobs=scored.prompt_logprobs)
+                yield delta
+
+    async def _generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         path, body = _PATH, self._body(generation)
         if generation.images:  # /v1/completions would drop them
             path, body = _IMAGES_PATH, _with_images(body, generation)
@@ -162,33 +180,12 @@ class VllmHttpBackend(RemoteBackend):
                     raise BackendError("the reply has no finished choice")
                 yield _delta(reply.choices[0], reply.usage)
                 return
-            last = None  # held back until the usage has followed it
-            while True:
-                arrived = None  # the tokens of one read go on together
-                for data in await call.events():
-                    if last and data.strip() == b"[DONE]":
-                        yield last
-                        return
-                    chunk = _decode_chunk(data)
-                    delta = _delta(chunk.choices[0], chunk.usage) if chunk.choices else None
-                    if arrived:
-                        if delta and arrived.logprobs is None and delta == Delta(delta.ids):
-                            arrived.ids.extend(delta.ids)
-                            continue
-                        yield arrived
-                        arrived = None
-                    if chunk.error:
-                        raise error_for(chunk.error.code, path, chunk.error.message.encode())
-                    if last:
-                        if delta and delta.ids:
-                            raise BackendError("the stream goes on after its finish")
-                        last = _with_usage(last, chunk.usage) if chunk.usage else last
-                    elif delta and delta.finish:
-                        last = delta
-                    else:
-                        arrived = delta
-                if arrived:
-                    yield arrived
+            stream = _Stream(generation, path)
+            while not stream.is_done:
+                for delta in stream.deltas_in(await call.events()):
+                    yield delta
+            if stream.error:
+                raise stream.error
 
     @asynccontextmanager
     async def _reading_refusals(self) -> AsyncIterator[None]:
@@ -234,6 +231,44 @@ class VllmHttpBackend(RemoteBackend):
         return body
 
 
+class _Stream:
+    """Turns events into deltas. The tokens of one read go on together, and the last one waits for the usage."""
+
+    def __init__(self, generation: Generation, path: str) -> None:
+        self.is_done = False
+        self.error: BackendError | None = None  # to raise after the tokens that came before it
+        self._path = path
+        self._stop_ids, self._left = generation.sampling.stop_ids(generation.stop_ids), generation.max_tokens
+        self._last: Delta | None = None  # the Rust front end sends its finish in an event of its own
+
+    def deltas_in(self, events: list[bytes]) -> list[Delta]:
+        deltas: list[Delta] = []
+        for data in events:
+            if self._last and data.strip() == b"[DONE]":
+                self.is_done = True
+                return [*deltas, self._last]
+            chunk = _decode_chunk(data)
+            if chunk.error:
+                self.is_done, self.error = True, error_for(chunk.error.code, self._path, chunk.error.message.encode())
+                break
+            delta = _delta(chunk.choices[0], chunk.usage) if chunk.choices else None
+            if (last := self._last) and (last.finish or not (delta and delta.ids)):
+                if delta and delta.ids:
+                    raise BackendError("the stream goes on after its finish")
+                last = replace(last, finish=last.finish or (delta.finish if delta else None))
+                self._last = _with_usage(last, chunk.usage) if chunk.usage else last
+            elif delta:
+                if last:
+                    deltas.append(last)
+                    self._last = None
+                self._left -= len(delta.ids)
+                if delta.finish or (delta.ids and (self._left == 0 or delta.ids[-1] in self._stop_ids)):
+                    self._last = delta
+                elif not (deltas and absorb(deltas[-1], delta)):
+                    deltas.append(delta)
+        return deltas
+
+
 def _with_images(completion: dict[str, Any], generation: Generation) -> dict[str, Any]:
     """A completion's body, in the form of the route that takes ids and images."""
     sampling = sampling_arguments(generation) | {"structured_outputs": completion.get("structured_outputs")}
@@ -246,6 +281,9 @@ def _with_images(completion: dict[str, Any], generation: Generation) -> dict[str
 
 
 def _delta(choice: _Choice, usage: _Usage | None) -> Delta:
+    is_plain = not (usage or choice.logprobs or choice.finish_reason or len(choice.prompt_token_ids) > _NULL_BYTES)
+    if is_plain and choice.token_ids:  # nearly every token
+        return Delta(choice.token_ids)
     if choice.token_ids is None and choice.text:
         raise BackendError("the server ignores return_token_ids; it needs vLLM 0.10.2 or later")
     ids, logprobs, of_prompt = choice.token_ids or [], None, None
@@ -264,7 +302,7 @@ def _delta(choice: _Choice, usage: _Usage | None) -> Delta:
     delta = Delta(ids, logprobs, finish, prompt_logprobs=of_prompt)
     if usage:
         return _with_usage(delta, usage)
-    if len(choice.prompt_token_ids) > len("null"):  # a stream that is left early never gets to its usage
+    if len(choice.prompt_token_ids) > _NULL_BYTES:  # a stream that is left early never gets to its usage
         return replace(delta, prompt_tokens=bytes(choice.prompt_token_ids).count(b",") + 1)
     return delta
 

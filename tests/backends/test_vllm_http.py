@@ -30,6 +30,35 @@ def test_tokens_that_arrive_together_are_written_together(start_engine, start_ga
     assert [text for chunk in chunks if (text := chunk["choices"][0]["delta"].get("content"))] == [" one two", " three"]
 
 
+def scored(id_, logprob):
+    logprobs = {"token_logprobs": [logprob], "top_logprobs": [{f"token_id:{id_}": logprob}]}
+    return event({"choices": [{"token_ids": [id_], "logprobs": logprobs}]})
+
+
+def test_so_are_their_logprobs_up_to_a_stop_string(start_engine, start_gateway):
+    engine = start_engine()
+    gateway = start_gateway(one_model(engine.backend()))
+    ids = engine.encode(" one two three four five")
+    engine.script = Script(raw=[b"".join(scored(id_, -at) for at, id_ in enumerate(ids))])
+    *chunks, _ = stream_events(gateway.post(stream=True, logprobs=True, stop=" four"))
+    (choice,) = (chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["delta"].get("content"))
+    assert choice["delta"]["content"] == " one two three"
+    assert [token["logprob"] for token in choice["logprobs"]["content"]][:3] == [0, -1, -2]
+
+
+@pytest.mark.parametrize(("text", "finish"), [(" one two", "length"), (" one<|im_end|>", "stop")])
+def test_a_finish_in_an_event_of_its_own_loses_no_cached_tokens(start_engine, start_gateway, text, finish):
+    engine = start_engine()
+    gateway = start_gateway(one_model(engine.backend()))
+    prompt_tokens = gateway.chat().usage.prompt_tokens
+    usage = event({"usage": {"prompt_tokens": prompt_tokens, "prompt_tokens_details": {"cached_tokens": 7}}})
+    events = [*(tokens([id_]) for id_ in engine.encode(text)), tokens([], finish), usage, b"data: [DONE]\n\n"]
+    engine.script = Script(raw=events, delay=0.02)
+    *chunks, last = gateway.chat(stream=True, stream_options={"include_usage": True}, max_tokens=2 + (finish == "stop"))
+    assert (chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == (finish, 2)
+    assert last.usage.prompt_tokens_details.cached_tokens == 7
+
+
 @pytest.mark.parametrize(("timeout", "interval"), [(120, 16), (10, 5), (2, None)])
 def test_only_a_reply_that_nobody_watches_comes_in_parts(start_engine, start_gateway, timeout, interval):
     engine = start_engine()
@@ -55,6 +84,17 @@ def test_what_would_end_the_engine_is_never_sent(start_engine, start_gateway):
         assert (reply.status_code, error_of(reply)["param"], engine.requests) == (400, parameter, [])
     assert gateway.post(logit_bias=dict.fromkeys(numbers(1024), 1), stop_token_ids=numbers(128)).status_code == 200
     assert gateway.post(stop_token_ids=numbers(100), min_tokens=1).status_code == 200
+
+
+def test_stop_ids_past_the_engines_limit_still_end_the_reply(start_engine, start_gateway):
+    engine = start_engine()
+    gateway = start_gateway(one_model(engine.backend()))
+    gateway.post(stop_token_ids=numbers(128))
+    sent = engine.requests[-1]["stop_token_ids"]
+    assert len(sent) == 112 and set(engine.encode("<|im_end|>")) < set(sent)
+    engine.script = Script(reply=[*engine.encode("Hello"), max(set(numbers(128)) - set(sent)), *engine.encode(" you")])
+    (choice,) = gateway.chat(extra_body={"stop_token_ids": numbers(128)}).choices
+    assert (choice.message.content, choice.finish_reason) == ("Hello", "stop")
 
 
 def sent_for(gateway, engine, value):
