@@ -1,16 +1,19 @@
 """What all engines in this process share: they load in turn, and their processes follow the gateway's life."""
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
 from functools import cache
 from multiprocessing.context import SpawnProcess
 from multiprocessing.util import Finalize
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gateway.backends.base import BackendContext
 from gateway.telemetry.logs import log
@@ -18,6 +21,7 @@ from gateway.telemetry.logs import log
 T = TypeVar("T")
 
 _LOADING = threading.Lock()
+_CAUSES_FILE = "GATEWAY_START_CAUSES_FILE"  # the variable by which an engine's processes find it
 
 
 async def in_daemon_thread(work: Callable[[], T]) -> T:
@@ -70,9 +74,39 @@ def detach_child_processes() -> None:
     Finalize(None, _kill_children, exitpriority=0)  # at exit, multiprocessing would wait for them instead
 
 
+@contextmanager
+def naming_the_cause() -> Iterator[None]:
+    """For a load in turn. If a detached process fails to start, its error replaces "See root cause above"."""
+    with tempfile.NamedTemporaryFile("r", errors="replace") as causes:
+        os.environ[_CAUSES_FILE] = causes.name
+        try:
+            yield
+        except Exception as error:
+            raise RuntimeError(causes.readline().strip() or error) from None
+        finally:
+            del os.environ[_CAUSES_FILE]
+
+
+def _report_failed_starts(path: str) -> None:
+    """From the log, since a worker only logs its error. A handler would be lost when the engine sets up logging."""
+    make_record = logging.getLogRecordFactory()
+
+    def reporting(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if record.exc_info and "failed to start" in str(record.msg):
+            error = record.exc_info[1]
+            with suppress(OSError), open(path, "a") as causes:
+                print(f"{type(error).__name__}:", *str(error).split(), file=causes)
+        return record
+
+    logging.setLogRecordFactory(reporting)
+
+
 class _DetachedProcess(SpawnProcess):
     def run(self) -> None:
         os.setsid()
+        if path := os.environ.get(_CAUSES_FILE):
+            _report_failed_starts(path)
         threading.Thread(target=_die_with_parent, daemon=True).start()
         detach_child_processes()  # so that an engine's workers end with the engine
         super().run()

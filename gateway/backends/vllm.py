@@ -1,10 +1,13 @@
 """vLLM's AsyncLLM in this process, with ids in and out. Each backend is one engine on its own GPUs."""
 
 import asyncio
+import dataclasses
 import itertools
+import math
 import os
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from gateway.backends.base import (
@@ -18,8 +21,10 @@ from gateway.backends.base import (
     RejectedError,
     UnreachableError,
 )
-from gateway.backends.embedded import detach_child_processes, load_in_turn, log_loaded
+from gateway.backends.embedded import detach_child_processes, load_in_turn, log_loaded, naming_the_cause
 from gateway.backends.vllm_common import SUPPORTED, beyond_limits, finish_of, sampling_arguments, text_constraint
+from gateway.backends.vllm_steps import Shortcut, Steps
+from gateway.config.schema import BackendConfig
 from gateway.grammar.schemas import for_guidance
 from gateway.model.adapter import read_adapters
 from gateway.model.image_files import pixels_of
@@ -30,6 +35,8 @@ from gateway.types.pooling import Batch, ModelInput, Pooled, pack
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that `max_lora_rank` may be
 _ADAPTERS_IN_A_BATCH = 8  # each takes GPU memory
+_DEFAULT_GPU_SHARE = 0.92  # vLLM's, or more in newer releases
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
 
 class VllmBackend(Backend):
@@ -41,6 +48,9 @@ class VllmBackend(Backend):
     tasks = ("generate", "embed", "rerank")
     adapter_fix = "Check that the adapter was trained on this model, and that vLLM supports what it uses."
     supported = SUPPORTED
+    # Of the engine that was loaded last:
+    _steps: Steps
+    _takes_shortcuts: bool
 
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
@@ -50,6 +60,18 @@ class VllmBackend(Backend):
         self._adapters: dict[str, Any] = {}
         self._adapter_errors: dict[str, str] = {}
         self._rendering = asyncio.Lock()  # vLLM processes images one at a time, and decoded ones are large
+
+    @classmethod
+    def gpu_shares(cls, config: BackendConfig) -> dict[object, float]:
+        given = config.engine_args
+        if given.get("kv_cache_memory_bytes") or given.get("distributed_executor_backend") == "ray":
+            return {}  # the model's size decides the share, or Ray the GPUs
+        try:
+            first_gpus = range(math.prod(int(given.get(size, 1)) for size in _PARALLEL_SIZES))
+            share = float(given.get("gpu_memory_utilization") or _DEFAULT_GPU_SHARE)
+            return dict.fromkeys(given.get("device_ids") or config.devices or first_gpus, share)
+        except (TypeError, ValueError):
+            return {}  # vLLM names the wrong value
 
     async def start(self) -> EngineInfo:
         if self._engine is not None and self._engine.errored:
@@ -83,16 +105,27 @@ class VllmBackend(Backend):
         detach_child_processes()
         from vllm.config import StructuredOutputsConfig
         from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         arguments = engine_arguments(self.context)
+        # A release with this setting would otherwise leave those weights out. With it, it scores no prompt.
+        if "enable_lora_embedding_modules" in {field.name for field in dataclasses.fields(AsyncEngineArgs)}:
+            adapters = read_adapters(self.context.model, self.context.files)
+            arguments.setdefault("enable_lora_embedding_modules", any(_tunes_embeddings(a.folder) for a in adapters))
         # llguidance is the one grammar engine for which a request can bound whitespace and nothing is ignored.
         grammar = StructuredOutputsConfig(backend="guidance", **arguments.pop("structured_outputs_config", {}))
         stat_logger = self._stats = _StatLogger(self.context.metrics) if self.context.metrics else None
-        engine = AsyncLLM.from_engine_args(
-            AsyncEngineArgs(**arguments, structured_outputs_config=grammar),
-            stat_loggers=[lambda _config, _rank: stat_logger] if stat_logger else None,
-        )
+        with naming_the_cause():
+            engine = AsyncLLM.from_engine_args(
+                AsyncEngineArgs(**arguments, structured_outputs_config=grammar),
+                usage_context=UsageContext.OPENAI_API_SERVER,  # for the batch sizes of `vllm serve`
+                stat_loggers=[lambda _config, _rank: stat_logger] if stat_logger else None,
+            )
+        self._steps = Steps(engine.engine_core)
+        # vLLM must see each token if the operator has it count them or hold them back.
+        is_counting = not arguments["disable_log_stats"] or arguments.get("otlp_traces_endpoint")
+        self._takes_shortcuts = not is_counting and engine.scheduler_config.stream_interval == 1
         device = engine.vllm_config.device_config.device_type
         log_loaded(self.context, [f"{device}:{id_}" for id_ in arguments.get("device_ids") or ()] or [device])
         return engine
@@ -152,12 +185,32 @@ class VllmBackend(Backend):
             else:
                 prompt = tokens_input(generation.ids, cache_salt=sampling.cache_salt)
             adapter = self._adapters[generation.adapter] if generation.adapter else None
-            outputs = self._engine.generate(
-                prompt, _params(generation), request_id, lora_request=adapter, priority=sampling.priority
+            engine, steps = self._engine, self._steps
+            is_plain = self._takes_shortcuts and sampling.logprobs is None and sampling.prompt_logprobs is None
+            params = _params(generation, 1 if is_plain else generation.tokens_per_delta)
+            collector = await engine.add_request(
+                request_id, prompt, params, lora_request=adapter, priority=sampling.priority
             )
-            async with aclosing(outputs):
-                async for output in outputs:
-                    yield _delta(output)
+            ready, is_finished = collector.ready, False
+            shortcut = Shortcut(ready, generation.tokens_per_delta)
+            if is_plain:
+                steps.shortcuts[collector.request_id] = shortcut
+            try:
+                while not is_finished:
+                    await ready.wait()
+                    if steps.is_behind:
+                        await steps.caught_up.wait()
+                    ready.clear()
+                    ids, shortcut.ids = shortcut.ids, []
+                    if output := collector.get_nowait():
+                        is_finished = output.finished
+                        yield _delta(output, ids)
+                    else:
+                        yield Delta(ids)
+            finally:
+                steps.shortcuts.pop(collector.request_id, None)
+                if not is_finished:
+                    await engine.abort(collector.request_id, internal=True)
 
     async def count_image(self, image: Image) -> int:
         await self.check_health()
@@ -200,7 +253,7 @@ class VllmBackend(Backend):
 
 @contextmanager
 def _translating_errors() -> Iterator[None]:
-    from vllm.exceptions import GracefulHTTPError, VLLMClientError, VLLMError
+    from vllm.exceptions import GracefulHTTPError, MaxQueuedTokensError, QueueOverflowError, VLLMClientError
     from vllm.v1.engine.exceptions import EngineDeadError
 
     try:
@@ -209,9 +262,13 @@ def _translating_errors() -> Iterator[None]:
         raise UnreachableError("the vLLM engine died") from None
     except (VLLMClientError, ValueError) as error:
         raise RejectedError("vLLM refused the request", error) from None
-    except GracefulHTTPError as error:
+    except (QueueOverflowError, MaxQueuedTokensError) as error:
         raise BusyError("vLLM's queue is full", error) from None
-    except VLLMError as error:
+    except GracefulHTTPError as error:
+        raise UnreachableError("the vLLM engine takes no requests", error) from None
+    except BackendError:
+        raise
+    except Exception as error:
         raise BackendError("vLLM failed", error.__cause__ or error) from None
 
 
@@ -230,7 +287,8 @@ class _StatLogger:
         if scheduler_stats is not None:
             self._usage_by_rank[engine_idx] = scheduler_stats.kv_cache_usage
             self.load_by_rank[engine_idx] = Load(scheduler_stats.num_running_reqs, scheduler_stats.num_waiting_reqs)
-        preemptions = 0 if iteration_stats is None else iteration_stats.num_preempted_reqs
+        # Which of the two has the count depends on the release.
+        preemptions = sum(getattr(stats, "num_preempted_reqs", 0) for stats in (scheduler_stats, iteration_stats))
         self._metrics.show_kv_cache(max(self._usage_by_rank.values(), default=0), preemptions)
 
 
@@ -267,7 +325,18 @@ def engine_arguments(context: BackendContext) -> dict[str, Any]:
     return arguments
 
 
-def _params(generation: Generation) -> Any:
+def _tunes_embeddings(adapter: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(adapter / "adapter_model.safetensors", "numpy") as weights:
+            names = weights.keys()
+    except SafetensorError:
+        return False  # vLLM will refuse this adapter, and serve the others
+    return any(".lora_embedding_" in name or "lm_head.lora_" in name for name in names)
+
+
+def _params(generation: Generation, stream_interval: int) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
     sampling = generation.sampling
@@ -276,15 +345,15 @@ def _params(generation: Generation) -> Any:
         **sampling_arguments(generation),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
-        stream_interval=generation.tokens_per_delta,
+        stream_interval=stream_interval,
         prompt_logprobs=sampling.prompt_logprobs,
         structured_outputs=StructuredOutputsParams(**constraint) if constraint else None,
     )
 
 
-def _delta(output: Any) -> Delta:
+def _delta(output: Any, later_ids: list[int]) -> Delta:
     choice = output.outputs[0]
-    ids = list(choice.token_ids)
+    ids = [*choice.token_ids, *later_ids]
     logprobs = None if choice.logprobs is None else _logprobs(ids, choice.logprobs)
     scores = _logprobs(output.prompt_token_ids[1:], output.prompt_logprobs[1:]) if output.prompt_logprobs else None
     finish = finish_of(choice.finish_reason) if choice.finish_reason else None

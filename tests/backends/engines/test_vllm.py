@@ -39,7 +39,8 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 (model,) = load_config(Path(sys.argv[1])).models
 workers = [engine_arguments(BackendContext(each, model, read_model_files(model), None)) for each in model.backends[:2]]
 workers += [each | {"additional_config": {}} for each in workers]
-print(*[AsyncEngineArgs(**each).create_engine_config().compute_hash() for each in workers])
+configs = [AsyncEngineArgs(**each).create_engine_config() for each in workers]
+print(*[c.compute_hash() if hasattr(c, "compute_hash") else hash(repr(c.compile_factors())) for c in configs])
 """
 
 
@@ -172,6 +173,13 @@ def test_the_weights_reveal_another_models_tokenizer(start_gateway, tmp_path):
     gateway = start_gateway(config, ready=False, **with_vllm())
     assert gateway.wait_for_event("replica_quarantined", 400)["problem"].startswith("weights: ")
     assert not gateway.events("replica_ready")
+
+
+def test_a_failed_start_names_its_cause(start_gateway):
+    worker = vllm_worker(engine_args=VLLM_ON_CPU | {"kv_cache_memory_bytes": 2**23})
+    gateway = start_gateway(one_model(worker), ready=False, **with_vllm())
+    problem = gateway.wait_for_event("replica_down", 400)["problem"]
+    assert "KV cache" in problem and "See root cause above" not in problem
 
 
 def test_bitsandbytes_without_its_plugin_names_the_plugin(start_gateway):
