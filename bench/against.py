@@ -58,7 +58,7 @@ class Result(Struct, frozen=True):
 
 
 async def against(commit: str, workloads: Sequence[str], rounds: int, scale: float) -> Report:
-    earlier = _exported(commit)
+    earlier = exported(commit)
     return await _beside(_Side(earlier.name, earlier), workloads, rounds, scale)
 
 
@@ -80,7 +80,7 @@ async def _beside(baseline: _Side, workloads: Sequence[str], rounds: int, scale:
     return Report([table], [], {"baseline": old, "results": results})
 
 
-def _exported(commit: str) -> Path:
+def exported(commit: str) -> Path:
     found = subprocess.run(["git", "rev-parse", "--short", f"{commit}^0"], cwd=ROOT, capture_output=True, text=True)
     if found.returncode:
         raise BenchError(f"there is no commit {commit}")

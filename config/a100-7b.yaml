@@ -1,6 +1,8 @@
 # A 7B model on four A100s, 40 or 80 GB: one vLLM engine on each.
 # The weights take 15 GB, so separate engines serve more than one split engine would, and fail separately.
 # The gateway keeps each conversation on the engine that has its prefix cached.
+# All four share the gateway's one core. `python -m bench worker` says how many tokens a second that carries. Beyond it,
+# streams get several tokens in a chunk.
 # Needs the `vllm` extra.
 models:
   - name: chat
