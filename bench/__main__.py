@@ -33,6 +33,7 @@ from bench.process import TOOLS, BenchError
 from bench.report import Report, progress
 from bench.text import MODEL
 from bench.traffic import PATTERNS
+from bench.worker import worker
 from bench.workloads import WORKLOADS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -224,9 +225,24 @@ def chaos_command(streams: int, out: Path) -> None:
 @_out
 def engine_command(engine_args: dict[str, Any], rounds: int, tokens: int, out: Path) -> None:
     """CPU a token with vLLM in process, against vllm-router with `vllm serve`."""
+    _run(engine.engine(_vllm(), engine_args, rounds, tokens), out, "engine")
+
+
+@main.command("worker")
+@click.option("--against", "commit", metavar="COMMIT", help="Also run this commit, and compare.")
+@_count("--streams", 256)
+@_count("--tokens", 256, least=32)
+@_count("-r --rounds", 3)
+@_out
+def worker_command(commit: str | None, streams: int, tokens: int, rounds: int, out: Path) -> None:
+    """Tokens a second that one process can carry from vLLM in it, and the cost of catching up on a backlog."""
+    _run(worker(_vllm().with_name("python"), commit, streams, tokens, rounds), out, "worker")
+
+
+def _vllm() -> Path:
     if not (vllm := shutil.which("vllm")):
         raise click.ClickException("`vllm` is not on PATH. Activate an environment that has vLLM and this project")
-    _run(engine.engine(Path(vllm), engine_args, rounds, tokens), out, "engine")
+    return Path(vllm)
 
 
 @main.command("routing")
