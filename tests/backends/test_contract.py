@@ -36,6 +36,8 @@ REFUSED = {
     "ctranslate2": {"seed", "logit_bias", "logprobs", "min_p", "json_object", "json_schema", "tools", *PENALTIES},
 }
 REFUSED["ctranslate2"] |= {*LENGTHS, "guided_regex", "guided_choice", "guided_grammar"}
+RUST = "vllm-http-rust"  # vLLM's other front end
+LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2}[engines.DTYPE]
 PARAMETER_OF = {"json_object": "response_format", "json_schema": "response_format"}
 # SmolLM2 does not reason by itself, but it writes on where a prompt has opened a block.
 PONDERING = "{{ '<think>\\n' if ponder }}"
@@ -74,8 +76,9 @@ def marked(kind):
     )
 
 
-def vllm_server(folder):
-    return engines.vllm_server(folder, "--enable-lora", "--max-lora-rank=32", f"--lora-modules=tuned={folder}/tuned")
+def vllm_server(folder, rust=False):
+    lora = "--enable-lora", "--max-lora-rank=32", f"--lora-modules=tuned={folder}/tuned"
+    return engines.vllm_server(folder, *lora, rust=rust)
 
 
 def sglang_server(folder):
@@ -88,9 +91,9 @@ def llama_server(folder):
     )
 
 
-@pytest.fixture(scope="module", params=[marked(kind) for kind in REFUSED])
+@pytest.fixture(scope="module", params=[marked(kind) for kind in (*REFUSED, RUST)])
 def served(request, tmp_path_factory):
-    kind, folder = request.param, tmp_path_factory.mktemp(request.param)
+    kind, folder = request.param.removesuffix("-rust"), tmp_path_factory.mktemp(request.param)
     backend, options, pid = {"type": kind}, {"env": engines.ONE_THREAD}, None
     tuned = write_adapter(folder / "tuned", with_queries=kind == "sglang")
     adapters = [{"name": "tuned", "path": tuned}, {"name": "misfit", "path": write_adapter(folder / "misfit", 960)}]
@@ -101,8 +104,10 @@ def served(request, tmp_path_factory):
             backend, options = engines.vllm_worker(), engines.with_vllm()
         elif kind == "tgi":
             backend["url"], pid = engines.REAL_TGI or stack.enter_context(TgiServer(model=True)).url, os.getpid()
+        elif kind == "transformers":
+            backend["engine_args"] = {"dtype": engines.DTYPE}
         elif start := {"vllm-http": vllm_server, "sglang": sglang_server, "llamacpp": llama_server}.get(kind):
-            server = stack.enter_context(start(folder)).wait()
+            server = stack.enter_context(start(folder, rust=True) if request.param == RUST else start(folder)).wait()
             backend, pid = server.backend(), server.process.pid
         (folder / "template.jinja").write_text(load_prompter(SMOLLM2).files.templates["default"] + PONDERING)
         settings = {"context_length": CONTEXT, "chat_template": str(folder / "template.jinja"), "reasoning": True}
@@ -151,10 +156,12 @@ def test_an_adapter_writes_what_it_does_under_peft(served):
     assert choices[0].text != choices[1].text
     for at, choice in enumerate(choices):
         ids = tokenizer.encode(choice.text).ids
-        best = peft_logprobs(served.adapter, prompt + ids[:-1])[at][len(prompt) - 1 :].max(-1)
-        assert best.indices.tolist() == ids
+        both = [each[len(prompt) - 1 :] for each in peft_logprobs(served.adapter, prompt + ids[:-1])]
+        right, other = (each[range(len(ids)), ids].tolist() for each in (both[at], both[1 - at]))
+        assert right == pytest.approx(both[at].max(-1).values.tolist(), abs=LOGPROB_TOLERANCE)
+        assert right != pytest.approx(other, abs=2 * LOGPROB_TOLERANCE)
         if choice.logprobs:
-            assert choice.logprobs.token_logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
+            assert choice.logprobs.token_logprobs == pytest.approx(right, abs=LOGPROB_TOLERANCE)
 
 
 def test_a_cut_is_explained_and_counted(served):
@@ -291,6 +298,8 @@ def test_cached_tokens_are_the_engines(served):
     text = "Cache this. " * (50 if has_cache else 1)  # on a CPU, vLLM caches blocks of 128 tokens
     first, second = (served.chat(text, max_tokens=1).usage.prompt_tokens_details.cached_tokens for _ in range(2))
     assert (first or 0) < 128 <= second if has_cache else first is second is None
+    *_, last = served.chat(text, max_tokens=1, stream=True, stream_options={"include_usage": True})
+    assert last.usage.prompt_tokens_details.cached_tokens == second
 
 
 def test_a_salt_keeps_caches_apart(served):

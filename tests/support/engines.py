@@ -20,7 +20,8 @@ REAL_TGI = os.environ.get("GATEWAY_TEST_TGI_URL")  # a TGI that serves SmolLM2, 
 FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
 # Several engines share the cores, and idle OpenMP threads spin.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-VLLM_ON_CPU = {"dtype": "float32", "enforce_eager": True, "max_model_len": 1024, "kv_cache_memory_bytes": 2**29}
+DTYPE = os.environ.get("GATEWAY_TEST_DTYPE", "float32")  # on a GPU, bfloat16
+VLLM_ON_CPU = {"dtype": DTYPE, "enforce_eager": True, "max_model_len": 1024, "kv_cache_memory_bytes": 2**29}
 SGLANG_ON_CPU = (
     *("--device=cpu", "--attention-backend=torch_native", "--dtype=float32", "--disable-overlap-schedule"),
     *("--context-length=1024", "--max-total-tokens=4096", "--max-running-requests=4", "--sleep-on-idle"),
@@ -35,7 +36,9 @@ def vllm_environment():
 @cache
 def _environment(engine):
     """The variables of the environment in which it runs on a CPU."""
-    activate = next(Path.home().glob(f".cache/{engine.lower()}-cpu-*/activate"), None) or needs.missing(engine)
+    other = os.environ.get(f"GATEWAY_TEST_{engine.upper()}")  # a folder in which another release was built
+    found = Path(other).glob("activate") if other else Path.home().glob(f".cache/{engine.lower()}-cpu-*/activate")
+    activate = next(found, None) or needs.missing(engine)
     listing = subprocess.check_output(["bash", "-c", 'source "$0" && env -0', activate], text=True)
     return dict(entry.split("=", 1) for entry in listing.split("\0") if entry) | {"PYTHONPATH": str(needs.ROOT)}
 
@@ -115,8 +118,8 @@ def llama_server(folder, model="smollm2.gguf", *arguments, slots=2):
     return EngineServer("llamacpp", [*command, "--threads", 1, *arguments], folder)
 
 
-def vllm_server(folder, *arguments, model=SMOLLM2):
-    env = vllm_environment()
+def vllm_server(folder, *arguments, model=SMOLLM2, rust=False):
+    env = vllm_environment() | {"VLLM_USE_RUST_FRONTEND": str(int(rust))}
     flags = [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in VLLM_ON_CPU.items()]
     command = [f"{env['VIRTUAL_ENV']}/bin/vllm", "serve", model, *flags, "--enable-prompt-tokens-details"]
     command += [*arguments, *(["--revision", smollm2_commit()] if model == SMOLLM2 else [])]
