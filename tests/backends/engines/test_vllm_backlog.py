@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from bench.reciter import write_reciter
@@ -47,9 +48,12 @@ def paused(process):
 
 
 def is_at_rest(processes):
-    before = [process.cpu_times()[:2] for process in processes]
-    time.sleep(1)
-    return sum(sum(process.cpu_times()[:2]) for process in processes) - sum(map(sum, before)) < 0.02
+    """By their states: on a busy machine, a process that has work may get hardly any CPU."""
+    for _ in range(20):
+        if any(process.status() != psutil.STATUS_SLEEPING for process in processes):
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def after_a_backlog(gateway, requests):
