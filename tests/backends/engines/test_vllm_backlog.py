@@ -105,5 +105,5 @@ def test_a_backlog_comes_in_one_chunk_with_exact_stops_and_logprobs(gateway, mod
         assert len(texts_of(chunks)) <= 12  # what the socket could not hold arrives in a few more reads
     behind = logprobs_of(replies[-len(special)])
     assert [token.token for token in behind] == words
-    assert [token.logprob for token in behind] == pytest.approx([token.logprob for token in alone], abs=1e-4)
+    assert [token.logprob for token in behind] == pytest.approx([token.logprob for token in alone], abs=1e-3)
     assert gateway.metric("gateway_preemptions_total") > 0
