@@ -12,7 +12,6 @@ import pytest
 from tests.deploy.chart import helm
 from tests.support.needs import ROOT, SMOLLM2
 from tests.support.process import Gateway
-from tests.support.tgi_server import TgiServer
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
@@ -48,13 +47,13 @@ def test_a_python_example_prints_what_its_last_comment_says(page, default_gatewa
     assert f"# {capsys.readouterr().out}" == example.splitlines(keepends=True)[-1]
 
 
-def test_the_readmes_gateway_commands_run(cleanup, start_gateway):
-    tgi = cleanup.enter_context(TgiServer())
+def test_the_readmes_gateway_commands_run(start_engine, start_gateway):
+    engine = start_engine()
     script = "".join(block for block in blocks(README, "sh") if "\ngateway " in f"\n{block}")
     # `serve` would never return, so the shell only writes down its arguments.
     shell = 'gateway() { if [ "$1" = serve ]; then echo "$@"; else command gateway "$@"; fi; }\n'
     done = subprocess.run(
-        ["bash", "-ec", shell + script.replace("http://127.0.0.1:8080", tgi.url)],
+        ["bash", "-ec", shell + script.replace("http://127.0.0.1:8080", engine.url)],
         cwd=ROOT,
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
         capture_output=True,
