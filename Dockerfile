@@ -3,17 +3,28 @@
 ARG PYTHON_IMAGE=python:3.11.14-slim-bookworm
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.33.0
 
-FROM ${PYTHON_IMAGE} AS build
+# What the gateway needs, found with an empty package in its place, so that a change of its code leaves these layers alone.
+FROM ${PYTHON_IMAGE} AS libraries
 ARG PIP_CERT=/etc/ssl/certs/ca-certificates.crt
 ARG PIP_NO_CACHE_DIR=1
-COPY pyproject.toml constraints.txt constraints-local.txt README.md LICENSE /src/
+COPY pyproject.toml constraints.txt constraints-local.txt /src/
+RUN --mount=type=secret,id=pip_conf,target=/etc/pip.conf \
+    --mount=type=secret,id=ca_bundle,target=/etc/ssl/certs/ca-certificates.crt \
+    mkdir /src/gateway && touch /src/gateway/__init__.py /src/README.md \
+    && python3 -m venv /opt/gateway \
+    && /opt/gateway/bin/pip install -c /src/constraints.txt '/src[tiktoken,tracing]' \
+    && /opt/gateway/bin/pip uninstall --yes verbatim-gateway
+
+FROM libraries AS code
+ARG PIP_CERT=/etc/ssl/certs/ca-certificates.crt
+ARG PIP_NO_CACHE_DIR=1
+COPY README.md LICENSE /src/
 COPY gateway /src/gateway
 RUN --mount=type=secret,id=pip_conf,target=/etc/pip.conf \
     --mount=type=secret,id=ca_bundle,target=/etc/ssl/certs/ca-certificates.crt \
-    python3 -m venv /opt/gateway \
-    && /opt/gateway/bin/pip install -c /src/constraints.txt '/src[tiktoken,tracing]'
+    /opt/gateway/bin/pip install --no-deps --root /code /src
 
-FROM build AS build-cpu
+FROM libraries AS libraries-cpu
 ARG PIP_CERT=/etc/ssl/certs/ca-certificates.crt
 ARG PIP_NO_CACHE_DIR=1
 # An index with CPU builds of torch. Without one, x86-64 gets the CUDA build, which is several GB larger.
@@ -21,7 +32,8 @@ ARG TORCH_INDEX_URL=
 RUN --mount=type=secret,id=pip_conf,target=/etc/pip.conf \
     --mount=type=secret,id=ca_bundle,target=/etc/ssl/certs/ca-certificates.crt \
     /opt/gateway/bin/pip install -c /src/constraints-local.txt ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} \
-    '/src[local,ctranslate2,mistral,tracing]'
+    '/src[local,ctranslate2,mistral,tracing]' \
+    && /opt/gateway/bin/pip uninstall --yes verbatim-gateway
 
 FROM ${PYTHON_IMAGE} AS runtime
 RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home gateway && install -d -o 10001 -g 10001 /cache
@@ -55,7 +67,9 @@ ENTRYPOINT ["gateway"]
 CMD ["serve", "--config", "/etc/gateway/gateway.yaml", "--host", "0.0.0.0"]
 
 FROM runtime AS cpu
-COPY --from=build-cpu /opt/gateway /opt/gateway
+COPY --from=libraries-cpu /opt/gateway /opt/gateway
+COPY --from=code /code/opt/gateway /opt/gateway
 
 FROM runtime AS slim
-COPY --from=build /opt/gateway /opt/gateway
+COPY --from=libraries /opt/gateway /opt/gateway
+COPY --from=code /code/opt/gateway /opt/gateway

@@ -18,7 +18,7 @@ from tests.support.process import Gateway, one_model, user
 TARGET = os.environ.get("IMAGE_TARGET", "slim")
 IMAGE = f"localhost/verbatim-gateway:{TARGET}"
 STORE = needs.TOOLS / "image"
-BUILDAH = ["buildah", "--root", STORE / "root", "--runroot", STORE / "run", "--storage-driver", "vfs"]
+BUILDAH = ["buildah", "--root", STORE / "root", "--runroot", STORE / "run", "--storage-driver", "overlay"]
 
 
 def buildah(*arguments):
