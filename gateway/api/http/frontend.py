@@ -41,6 +41,7 @@ class Frontend:
         self.keyring = keyring
         self.is_draining = False
         self.config = config
+        self.config_file: dict[str, str | None] | None = None  # the last one that was judged, and why it was refused
         self._shared, self._metrics = shared, shared.metrics
         self._tracing = tracing
         self._open: set[Exchange] = set()
