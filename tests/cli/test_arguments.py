@@ -1,4 +1,5 @@
 import socket
+import sys
 
 import pytest
 
@@ -38,7 +39,9 @@ def test_a_port_in_use_is_named():
 
 def test_one_model_needs_no_file_and_the_printed_example_runs(start_engine, start_gateway, capsys):
     engine = start_engine()
-    gateway = start_gateway(arguments=["--model", SMOLLM2, "--backend", "vllm-http", "--url", engine.url])
+    on_a_terminal = "import os; os.isatty = lambda descriptor: descriptor == 1; from gateway.cli import main; main()"
+    arguments = ["--model", SMOLLM2, "--backend", "vllm-http", "--url", engine.url]
+    gateway = start_gateway(arguments=arguments, command=[sys.executable, "-c", on_a_terminal])
     ready, _, example = gateway.out_path.read_text().strip().partition("\n")
     assert ready.startswith(f"Ready: {gateway.url}/v1")
     exec(example, {})
