@@ -18,6 +18,7 @@ from gateway.telemetry.metrics import Metrics
 from gateway.verify.report import failures
 
 Callback = Callable[[], None]
+_HANDOVER_SECONDS = 0.5  # between lookups, while a replica waits for its replacement
 
 
 class ReplicaGroup:
@@ -120,14 +121,22 @@ class ReplicaGroup:
             if urls is not None and urls != known:
                 known = urls
                 log.info("replicas_discovered", model=self._model.name, backend=self.name, urls=sorted(urls))
-                for gone in set(self._members) - urls:
-                    self._remove(gone)
                 for new in urls - set(self._members):
                     self._add(new)
+            for url in (gone := self._replaced(known or set())):
+                self._remove(url)
             self._resolved.set()
-            if is_news:
+            if is_news or gone:
                 self._changed()
-            await asyncio.sleep(self._model.routing.health_interval_seconds)
+            interval = self._model.routing.health_interval_seconds
+            await asyncio.sleep(min(interval, _HANDOVER_SECONDS) if self._members.keys() - (known or ()) else interval)
+
+    def _replaced(self, listed: set[str]) -> list[str | None]:
+        """Those that DNS no longer lists. One that works stays while all that could take over are being verified."""
+        health = {url: supervisor.replica.status.health for url, (supervisor, _) in self._members.items()}
+        successors = {health[url] for url in listed}
+        is_needed = "starting" in successors and "ready" not in successors
+        return [url for url in health if url not in listed and not (is_needed and health[url] == "ready")]
 
 
 def _disagrees(replica: Replica) -> bool:

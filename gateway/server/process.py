@@ -3,6 +3,7 @@
 import asyncio
 import json
 import multiprocessing
+import os
 import resource
 import signal
 import socket
@@ -27,13 +28,15 @@ from gateway.server.credentials import follow_certificate
 from gateway.server.reloading import Reloader, show_restart_needed
 from gateway.server.snapshot import WITHOUT_FILE, Watcher
 from gateway.telemetry.lines import LineWriter
-from gateway.telemetry.logs import configure_logging, log, log_writer
+from gateway.telemetry.logs import configure_logging, libraries_in_the_log, log, log_writer
 from gateway.types.errors import NothingVerifiedError, SetupError
 from gateway.verify.report import failures
 
 HURRY = signal.SIGUSR1  # from the parent of several workers
+LEAVE = signal.SIGUSR2  # a stop is near, so clients should take their connections elsewhere
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than the 60 of common load balancers, so that they close first
+_CLOSE = (b"connection", b"close")
 _READY = """
 Ready: {url}/v1    In a browser: {url}/ui
 
@@ -58,6 +61,17 @@ class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """uvicorn would close the port at once, and /readyz must answer while streams finish."""
         yield
+
+    def stop_keeping_connections(self) -> None:
+        """uvicorn adds these headers to every reply, from its next second on."""
+        if _CLOSE not in self.config.encoded_headers:
+            self.config.encoded_headers.append(_CLOSE)
+
+    def close_kept_connections(self) -> None:
+        """Those that no reply has told to leave. A busy one is closed when its reply ends."""
+        if _CLOSE in self.config.encoded_headers:
+            for connection in list(self.server_state.connections):
+                connection.shutdown()
 
 
 def listen(config: ServerConfig) -> socket.socket:
@@ -88,7 +102,8 @@ def serve(
 ) -> None:
     configure_logging()
     try:
-        uvloop.run(_serve(config, file, watcher, listener, worker))
+        with libraries_in_the_log():
+            uvloop.run(_serve(config, file, watcher, listener, worker))
     finally:
         # An engine that was still starting has no handle by which to shut it down.
         for child in multiprocessing.active_children():
@@ -128,6 +143,7 @@ async def _serve(
         timeout_graceful_shutdown=2,
     )
     http, is_loaded, url = _Uvicorn(options), asyncio.Event(), _url_of(listener, config.server)
+    asyncio.get_running_loop().add_signal_handler(LEAVE, http.stop_keeping_connections)
 
     async def accept() -> None:
         if worker:  # it must not take requests from the others only to refuse them
@@ -154,6 +170,7 @@ async def _serve(
             error = operating.exception()
             assert error is not None
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+        http.close_kept_connections()
         await app.frontend.drain(hurry)
     finally:
         operating.cancel()
@@ -199,7 +216,7 @@ async def _announce(app: App, url: str, is_loaded: asyncio.Event, with_example: 
     while not fleet.is_ready:
         await asyncio.sleep(0.1)
     settle_memory()
-    if with_example:
+    if with_example and (os.isatty(1) or os.isatty(2)):  # a container's log takes both, and holds only JSON
         name = [*(name for name, model in fleet.models.items() if model.scheduler.ready), *fleet.hosted][0]
         example = _READY.format(url=url, model=json.dumps(name), key="YOUR_KEY" if app.config.keys else "unused")
         LineWriter(1).write(example.encode())

@@ -1,6 +1,7 @@
 """Follows the snapshots. What one takes away goes at once, and what it adds comes when it is verified."""
 
 import asyncio
+import hashlib
 from contextlib import suppress
 from functools import partial
 
@@ -26,6 +27,7 @@ class Reloader:
         self._board = source if isinstance(source, Board) else None
         self._applied = self._newest = self._tried = applied
         self._reloading: asyncio.Task[None] | None = None
+        self._show(applied, None)
         if self._board:
             self._see(self._board.newest())
 
@@ -66,20 +68,25 @@ class Reloader:
         return agreed if self._applied.number < agreed.number < self._newest.number else None
 
     async def _reload(self, snapshot: Snapshot) -> None:
-        is_applied = False
+        problem = None
         try:
             config = await self._apply(snapshot)
-            is_applied = True
             log.info("reloaded", models=len(config.models), keys=len(config.keys))
         except SetupError as error:
-            log.error("reload_refused", problem=str(error))
+            problem = str(error)
+            log.error("reload_refused", problem=problem)
         except Exception as error:  # the next file must still be read
+            problem = "an internal error, which is in the log"
             log_internal_error(error)
         if snapshot is self._newest:
             self._tried = snapshot
-            self._app.metrics.count_reload(applied=is_applied)
+            self._app.metrics.count_reload(applied=problem is None)
+            self._show(snapshot, problem)
         else:
             self._applied = snapshot  # it is caught up with once, whatever came of it
+
+    def _show(self, snapshot: Snapshot, problem: str | None) -> None:
+        self._app.frontend.config_file = {"sha256": hashlib.sha256(snapshot.content).hexdigest(), "problem": problem}
 
     async def _apply(self, snapshot: Snapshot) -> Config:
         file, app = replace(self._file, content=snapshot.content), self._app

@@ -16,7 +16,7 @@ from prometheus_client.multiprocess import mark_process_dead
 from gateway.config.schema import Config
 from gateway.server.board import Board
 from gateway.server.config_file import ConfigFile
-from gateway.server.process import HURRY, Worker, serve
+from gateway.server.process import HURRY, LEAVE, Worker, serve
 from gateway.server.snapshot import LOOK_SECONDS, Watcher
 from gateway.telemetry.logs import log
 from gateway.telemetry.visible import error_text
@@ -38,7 +38,8 @@ def run_workers(config: Config, file: ConfigFile | None, watcher: Watcher | None
         if number == signal.SIGHUP:
             is_asked = True
             return
-        number, status = signal.SIGTERM if status is None else HURRY, status or 0
+        if number != LEAVE:
+            number, status = signal.SIGTERM if status is None else HURRY, status or 0
         for process in running.values():
             if process.pid and process.exitcode is None:
                 os.kill(process.pid, number)
@@ -54,10 +55,10 @@ def run_workers(config: Config, file: ConfigFile | None, watcher: Watcher | None
             arguments = (config, file, listener, Worker(number, Path(folder)))
             running[number] = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
             # An ignored signal stays ignored in the child, until it has handlers of its own.
-            for ignored in (signal.SIGHUP, signal.SIGINT):
+            for ignored in (signal.SIGHUP, signal.SIGINT, LEAVE):
                 signal.signal(ignored, signal.SIG_IGN)
             running[number].start()
-            for handled in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+            for handled in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, LEAVE):
                 signal.signal(handled, forward)
 
         for number in range(config.server.workers):

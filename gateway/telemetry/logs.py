@@ -2,10 +2,13 @@
 
 import json
 import logging
+import os
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
 from functools import cache
+from io import StringIO
 from typing import Any
 
 import msgspec
@@ -30,6 +33,30 @@ class _LibraryHandler(logging.Handler):
         fault = {"kind": kind.__name__, "stack": "".join(traceback.format_tb(trace))} if kind else {}
         with suppress(TypeError, ValueError):  # the arguments do not fit the message
             log.warning("library_warning", logger=record.name, problem=record.getMessage(), **fault)
+
+
+class _LibraryOutput(StringIO):
+    """Standard error, for libraries that have a handler of their own or simply print."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            log.warning("library_warning", problem=text.strip())
+        return len(text)
+
+    def fileno(self) -> int:
+        return 2
+
+
+@contextmanager
+def libraries_in_the_log() -> Iterator[None]:
+    """Where no terminal reads it, they draw no progress bars, and their words become events."""
+    if os.isatty(2):
+        yield
+        return
+    for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"):
+        os.environ.setdefault(name, "1")
+    with redirect_stderr(_LibraryOutput()):
+        yield
 
 
 def configure_logging() -> None:

@@ -1,5 +1,6 @@
 """Reloads, discovery, workers and shutdown: changes that lose nothing."""
 
+import json
 import os
 import signal
 import socket
@@ -13,7 +14,7 @@ import pytest
 from tests.support.counting import TEXT, counting
 from tests.support.process import one_model, user, wait_until
 from tests.support.replies import error_of
-from tests.support.sockets import open_request, read_all
+from tests.support.sockets import connect, open_request, read_all
 
 
 def text_of(stream):
@@ -135,6 +136,13 @@ def test_a_backend_follows_a_names_addresses(start_engine, start_gateway, tmp_pa
     assert serve_from(first, second) == [True, True]
     assert serve_from(second) == [False, True]
 
+    first.health_hangs = True
+    pods.write_text(first.host)
+    gateway.wait_for_states("starting", "ready")
+    assert gateway.post().status_code == 200  # from the one that has left DNS, until its replacement is verified
+    first.health_hangs = False
+    assert serve_from(first) == [True, False]
+
 
 def test_sigterm_turns_readiness_off_and_lets_streams_finish(start_engine, start_gateway):
     engine = counting(start_engine(), delay=0.02)
@@ -146,6 +154,28 @@ def test_sigterm_turns_readiness_off_and_lets_streams_finish(start_engine, start
     assert error_of(gateway.post(), 503)["code"] == "shutting_down"
     engine.frozen = False
     assert text_of(stream) == TEXT
+    assert gateway.process.wait(30) == 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigusr2_sends_clients_elsewhere_and_no_kept_connection_gets_a_503(start_engine, start_gateway, workers):
+    engine = counting(start_engine())
+    gateway = start_gateway(one_model(engine.backend()) | {"server": {"workers": workers}})
+    gateway.wait_for_event("ready", 120, count=workers)
+    idle = connect(gateway, b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n")
+    engine.frozen = True
+    body = json.dumps({"model": "chat", "messages": user("Hi"), "stream": True})
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n"
+    busy = connect(gateway, (head + body).encode())
+    wait_until(lambda: engine.requests)
+
+    gateway.process.send_signal(signal.SIGUSR2)
+    wait_until(lambda: gateway.http.get("/readyz").raise_for_status().headers.get("connection") == "close")
+    gateway.process.terminate()
+    assert read_all(idle).endswith('{"status":"ok"}')
+    engine.frozen = False
+    assert "[DONE]" in read_all(busy)
     assert gateway.process.wait(30) == 0
 
 

@@ -55,6 +55,32 @@ def test_lines_for_a_closed_pipe_are_counted(piped):
     wait_until(lambda: total(http, "gateway_log_lines_dropped_total") >= 2)
 
 
+# An engine's library, as it loads a model.
+NOISY = """
+import warnings
+from gateway.cli import main
+from gateway.fleet.fleet import Fleet
+
+async def start(*arguments, start=Fleet.start):
+    from huggingface_hub.utils import logging, tqdm
+
+    list(tqdm(range(3)))
+    logging.get_logger().warning("Retrying")
+    warnings.warn("Outdated")
+    await start(*arguments)
+
+Fleet.start = start
+main()
+"""
+
+
+def test_a_log_that_no_terminal_reads_holds_only_json(start_engine, start_gateway):
+    gateway = start_gateway(one_model(start_engine().backend()), command=[sys.executable, "-c", NOISY])
+    lines = (gateway.out_path.read_text() + gateway.log_path.read_text()).splitlines()
+    problems = [event["problem"] for event in map(json.loads, lines) if event["event"] == "library_warning"]
+    assert problems[0] == "Retrying" and "Outdated" in problems[1] and "3/3" not in str(problems)
+
+
 def test_waiting_lines_are_bounded_and_the_rest_are_counted():
     reading, writing = os.pipe()
     writer, dropped = LineWriter(writing), []

@@ -41,6 +41,8 @@ def health_routes(fleet: Fleet, frontend: Frontend, metrics: Metrics) -> list[HT
     @get(["/readyz", "/health"], summary="200 while some model can be served")
     async def readyz() -> Response[Json]:
         status = "draining" if frontend.is_draining else "ready" if fleet.is_ready else "no verified replica"
+        if status == "no verified replica" and _is_starting(fleet):
+            status = "starting"
         return Response({"status": status}, status_code=200 if status == "ready" else 503)
 
     @get("/metrics", summary="Prometheus metrics", sync_to_thread=True)
@@ -55,12 +57,19 @@ def health_routes(fleet: Fleet, frontend: Frontend, metrics: Metrics) -> list[HT
     return [healthz, readyz, metrics_page]
 
 
+def _is_starting(fleet: Fleet) -> bool:
+    groups = [group for model in fleet.models.values() for group in model.groups.values()]
+    states = {replica.state for group in groups for replica in group.replicas}
+    return fleet.names.is_starting or "starting" in states or not all(group.is_resolved for group in groups)
+
+
 async def admin_status(fleet: Fleet, frontend: Frontend, _: Exchange, caller: Caller) -> Json:
     if caller.key and not caller.key.admin:
         raise ApiError(403, "admin_key_required", "This route needs a key with `admin: true`.")
     return {
         "starting": fleet.names.is_starting,
         "draining": frontend.is_draining,
+        "config": frontend.config_file,
         "models": [_model_status(each) for each in fleet.models.values()],
         "hosted": [_hosted_status(each) for each in fleet.hosted.values()],
         "aliases": [_alias_status(each) for each in fleet.names.aliases.values()],
