@@ -3,7 +3,7 @@ IMAGE_TARGET ?= slim
 IMAGE_BUILDER ?= docker
 IMAGE_VERSION := $(shell sed -n 's/^appVersion: //p' helm/Chart.yaml)
 
-.PHONY: image image-check deploy-files
+.PHONY: image image-check cluster-check deploy-files
 
 # Tagged as the chart expects.
 image:
@@ -13,6 +13,11 @@ image:
 image-check: install
 	deploy/build-without-registry $(IMAGE_TARGET) $(BUILD_ARGS)
 	IMAGE_TARGET=$(IMAGE_TARGET) $(BIN)/pytest tests/deploy/check_image.py
+
+# Also needs what .ci/kube-node-up names.
+cluster-check: install
+	deploy/build-without-registry slim $(BUILD_ARGS)
+	.ci/kube-check $(ARGS)
 
 deploy-files: install
 	$(BIN)/python -m deploy.generate

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from gateway.backends import KINDS
-from gateway.config.schema import AliasConfig, KeyConfig, ModelConfig, ResponsesConfig, ServerConfig
+from gateway.config.schema import AliasConfig, KeyConfig, ModelConfig, ResponsesConfig, ServerConfig, TurnsConfig
 
 Json = dict[str, Any]
 
@@ -19,7 +19,9 @@ _RULES: Mapping[str, Json] = {
     "accessMode": {"enum": ["ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany"]},
     "aliases": {"type": "array", "items": {"$ref": "#/definitions/AliasConfig"}},
     "annotations": _STRINGS,
+    "digest": {"type": "string", "pattern": "^(sha256:[0-9a-f]{64})?$"},
     "extraArgs": {"type": "array", "items": {"type": "string"}},
+    "extraContainers": {"type": "array", "items": {"type": "object", "required": ["name", "image"]}},
     "extraPaths": {"type": "array", "items": {"type": "string", "pattern": "^/"}},
     "files": {**_STRINGS, "propertyNames": {"pattern": r"^[\w.-]+$"}},
     "keys": {"type": "array", "items": {"$ref": "#/definitions/KeyConfig"}},
@@ -32,6 +34,7 @@ _RULES: Mapping[str, Json] = {
     "models": {"type": "array", "minItems": 1, "items": {"$ref": "#/definitions/ModelConfig"}},
     "nodeSelector": _STRINGS,
     "podAnnotations": _STRINGS,
+    "podLabels": _STRINGS,
     "podSecurityContext": {"type": "object"},
     "port": _PORT,
     "pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
@@ -40,6 +43,7 @@ _RULES: Mapping[str, Json] = {
     "securityContext": {"type": "object"},
     "server": {"$ref": "#/definitions/ServerConfig"},
     "startupSeconds": _POSITIVE,
+    "turns": {"$ref": "#/definitions/TurnsConfig"},
     "type": {"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
 }
 
@@ -60,7 +64,8 @@ def _shape_of(default: Any) -> Json:
 
 def _configuration() -> Json:
     _, sections = msgspec.json.schema_components(
-        [ServerConfig, KeyConfig, ModelConfig, ResponsesConfig, AliasConfig], ref_template="#/definitions/{name}"
+        [ServerConfig, KeyConfig, ModelConfig, ResponsesConfig, TurnsConfig, AliasConfig],
+        ref_template="#/definitions/{name}",
     )
     server, key = sections["ServerConfig"], sections["KeyConfig"]
     for set_by_the_chart in ("host", "port", "allow_anonymous"):

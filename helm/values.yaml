@@ -5,6 +5,8 @@ image:
   repository: verbatim-gateway
   # Empty: VERSION-slim, VERSION-cpu or VERSION-gpu, whichever the backends need.
   tag: ""
+  # Such as sha256:..., which then decides in place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -22,11 +24,13 @@ server:
   keepalive_seconds: 15
   cors_origins: []
   unknown_parameters: refuse
-# That section of the configuration file. With several pods, a client can continue a stored response only if `redisUrl` is set.
+# Those sections of the configuration file.
 responses:
   store: true
   ttl_seconds: 3600
-# Shares rate limits and stored responses among pods. With a password in it, it must be a ${VARIABLE} from `extraEnv`.
+turns: {}
+# Several pods need it, to share stored responses, kept turns, rate limits and quotas.
+# With a password in it, it must be a ${VARIABLE} from `extraEnv`.
 redisUrl: ""
 # Files to put beside the configuration, such as pins, chat templates and a backend's `ca_file`, by name.
 files: {}
@@ -38,7 +42,7 @@ tls:
 
 auth:
   # A Secret with one entry for each key, under the key's name, and `tgi_api_key` if `tgi` is enabled.
-  # Empty: the chart generates one, and keeps its values across upgrades.
+  # Empty: the chart generates one, which outlives upgrades, rollbacks and `helm uninstall`.
   existingSecret: ""
   # Gives the pods these keys as files and not as variables, so that they follow the Secret without a restart.
   # An entry may then hold several keys, one on each line.
@@ -73,7 +77,7 @@ cache:
   accessMode: ReadWriteOnce
 # How long a pod may take to download and load its model.
 startupSeconds: 3600
-# How long a pod goes on serving after its deletion, while the proxies learn of it.
+# How long a pod goes on serving after its deletion, while the proxies learn of it and its clients move.
 preStopSeconds: 10
 disruptionBudget:
   enabled: true
@@ -91,6 +95,9 @@ topologySpreadConstraints: []
 priorityClassName: ""
 runtimeClassName: ""
 podAnnotations: {}
+podLabels: {}
+# Containers beside the gateway's, as in a pod's spec.
+extraContainers: []
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
@@ -106,6 +113,10 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 serviceAccount:
+  # false: all pods use the existing account `name`.
+  create: true
+  # Empty: the release's name, or with `create: false` the namespace's default.
+  name: ""
   annotations: {}
 
 # A pool of Text Generation Inference pods, which the gateway finds through DNS.
@@ -118,6 +129,7 @@ tgi:
   image:
     repository: ghcr.io/huggingface/text-generation-inference
     tag: 3.3.7
+    digest: ""
     pullPolicy: IfNotPresent
   # Empty: the weights as they are.
   quantize: bitsandbytes-nf4
@@ -164,6 +176,8 @@ tgi:
   priorityClassName: ""
   runtimeClassName: ""
   podAnnotations: {}
+  podLabels: {}
+  extraContainers: []
   extraEnv: []
   extraVolumes: []
   extraVolumeMounts: []

@@ -1,26 +1,43 @@
-"""`helm test`: every model that the first key may use answers a small request."""
+"""`helm test`: the gateway runs on this release's configuration, and every model of the first key answers."""
 
 import json
 import os
 import ssl
 import sys
+import time
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-lines = map(str.strip, os.environ.get("GATEWAY_KEY", "none").splitlines())
-KEY = next(line for line in lines if line and not line.startswith("#"))
 TRUST = ssl.create_default_context(cadata=os.environ.get("GATEWAY_CA") or None)
+DEADLINE = time.monotonic() + float(os.environ.get("PATIENCE_SECONDS", 0))
 
 
-def ask(path, body=None):
-    headers = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
+def wait_or_fail(problem):
+    if time.monotonic() > DEADLINE:
+        sys.exit(problem)
+    time.sleep(2)
+
+
+def ask(path, body=None, key="GATEWAY_KEY"):
+    lines = map(str.split, os.environ.get(key, "none").removeprefix("\ufeff").splitlines())
+    first = next(words[0] for words in lines if words and not words[0].startswith("#"))
+    headers = {"authorization": f"Bearer {first}", "content-type": "application/json"}
     request = Request(os.environ["GATEWAY_URL"] + path, body and json.dumps(body).encode(), headers)
-    try:
-        with urlopen(request, timeout=120, context=TRUST) as response:
-            return json.load(response)
-    except HTTPError as error:
-        sys.exit(f"{path}: {error.code} {error.read().decode()}")
+    while True:
+        try:
+            with urlopen(request, timeout=120, context=TRUST) as response:
+                return json.load(response)
+        except HTTPError as error:  # a 503 may come from a pool that the gateway is still verifying
+            (wait_or_fail if error.code == 503 else sys.exit)(f"{path}: {error.code} {error.read().decode()}")
 
+
+if "GATEWAY_KEY" in os.environ and "GATEWAY_ADMIN_KEY" not in os.environ:
+    print("configuration: not checked, since the Secret has no key with `admin: true`")
+else:
+    while (config := ask("/admin/status", key="GATEWAY_ADMIN_KEY")["config"])["sha256"] != os.environ["CONFIG_SHA256"]:
+        wait_or_fail("the gateway has not read this release's configuration")
+    if config["problem"]:
+        sys.exit(f"the gateway refused this release's configuration, and runs on an older one: {config['problem']}")
 
 models = {model["id"]: model["task"] for model in ask("/v1/models")["data"]}
 if not models:

@@ -25,6 +25,7 @@
 {{- $config := dict "server" $server "keys" $keys "models" $models -}}
 {{- with .Values.aliases }}{{ $_ := set $config "aliases" . }}{{ end -}}
 {{- with .Values.responses }}{{ $_ := set $config "responses" . }}{{ end -}}
+{{- with .Values.turns }}{{ $_ := set $config "turns" . }}{{ end -}}
 {{- with .Values.redisUrl }}{{ $_ := set $config "redis_url" . }}{{ end -}}
 {{- toYaml $config -}}
 {{- end }}
@@ -41,6 +42,13 @@
 {{- $keys := list -}}
 {{- range include "gateway.secretKeys" . | fromJsonArray }}{{ if not .metrics }}{{ $keys = append $keys . }}{{ end }}{{ end -}}
 {{- first $keys | default dict | toJson -}}
+{{- end }}
+
+{{/* The name of the first key in the Secret that may read /admin/status, if there is one. */}}
+{{- define "gateway.adminKey" -}}
+{{- $names := list -}}
+{{- range include "gateway.secretKeys" . | fromJsonArray }}{{ if .admin }}{{ $names = append $names .name }}{{ end }}{{ end -}}
+{{- first $names | default "" -}}
 {{- end }}
 
 {{- define "gateway.tgiBackend" -}}
@@ -76,5 +84,5 @@ Pods with one take minutes to restart, so they do it only for what the gateway c
 {{- define "gateway.restartChecksum" -}}
 {{- $engines := include "gateway.engines" . | fromJsonArray -}}
 {{- $watched := $engines | default (include "gateway.config" .) -}}
-{{- list $watched .Values.server .Values.responses .Values.auth.allowAnonymous .Values.redisUrl .Values.files | toJson | sha256sum -}}
+{{- list $watched .Values.server .Values.responses (.Values.turns | default dict) .Values.auth.allowAnonymous .Values.redisUrl .Values.files | toJson | sha256sum -}}
 {{- end }}

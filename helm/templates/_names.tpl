@@ -11,12 +11,27 @@
 {{- if and .Values.serviceMonitor.enabled .Values.auth.keys }}{{ include "gateway.name" . }}-monitor{{ end -}}
 {{- end }}
 
+{{/* `create` is absent from the values that --reuse-values takes from an older chart. */}}
+{{- define "gateway.serviceAccount" -}}
+{{- $account := .Values.serviceAccount -}}
+{{- $account.name | default (dig "create" true $account | ternary (include "gateway.name" .) "default") | quote -}}
+{{- end }}
+
 {{- define "gateway.scheme" -}}
 {{- if or .Values.tls.existingSecret .Values.server.tls }}https{{ else }}http{{ end -}}
 {{- end }}
 
 {{- define "gateway.host" -}}
 {{ include "gateway.name" . }}.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{- define "gateway.url" -}}
+{{ include "gateway.scheme" . }}://{{ include "gateway.host" . }}:{{ .Values.service.port }}
+{{- end }}
+
+{{/* Empty unless there can be several pods of the gateway. */}}
+{{- define "gateway.hasSeveralPods" -}}
+{{- if or (gt (int .Values.replicas) 1) .Values.autoscaling.enabled }}true{{ end -}}
 {{- end }}
 
 {{/* Takes a key. */}}
@@ -43,4 +58,5 @@ helm.sh/chart: {{ printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace 
 {{- $variant := include "gateway.engines" . | fromJsonArray | empty | ternary "slim" "cpu" -}}
 {{- if .Values.gpus }}{{ $variant = "gpu" }}{{ end -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion $variant) }}
+{{- with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}

@@ -1,6 +1,6 @@
 {{/*
 What the gateway's Deployment and TGI's have in common. Each template takes a dict:
-root ($), name, component, values (the top level, or `tgi`) and drainSeconds.
+root ($), name, component, values (the top level, or `tgi`), drainSeconds, and perhaps beforeStop (a shell command).
 */}}
 
 {{- define "workload.deploymentSpec" -}}
@@ -22,8 +22,15 @@ selector:
   matchLabels: {{- include "gateway.selector" (list .root .component) | nindent 4 }}
 {{- end }}
 
+{{- define "workload.podLabels" -}}
+{{ include "gateway.selector" (list .root .component) }}
+{{- with .values.podLabels }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
 {{- define "workload.podSpec" -}}
-serviceAccountName: {{ include "gateway.name" .root }}
+serviceAccountName: {{ include "gateway.serviceAccount" .root }}
 automountServiceAccountToken: false
 {{- /* A Service called "vllm" would otherwise set VLLM_PORT, which vLLM reads. */}}
 enableServiceLinks: false
@@ -50,7 +57,11 @@ terminationMessagePolicy: FallbackToLogsOnError
 lifecycle:
   preStop:
     exec:
+      {{- with .beforeStop }}
+      command: [sh, -c, "{{ . }}; sleep {{ $.values.preStopSeconds }}"]
+      {{- else }}
       command: [sleep, {{ .values.preStopSeconds | quote }}]
+      {{- end }}
 {{- end }}
 
 {{- define "workload.env" -}}

@@ -59,14 +59,15 @@
   {{- end -}}
 {{- end -}}
 
+{{- $ownImage := or .Values.image.tag .Values.image.digest -}}
 {{- range include "gateway.engines" . | fromJsonArray -}}
   {{- if gt (int $.Values.server.workers) 1 -}}
     {{- fail (printf "each of server.workers would load its own %s engine. Use one worker" .backend.type) -}}
   {{- end -}}
-  {{- if and (eq .backend.type "vllm") (not $.Values.gpus) (not $.Values.image.tag) -}}
+  {{- if and (eq .backend.type "vllm") (not $.Values.gpus) (not $ownImage) -}}
     {{- fail "a vllm backend needs gpus" -}}
   {{- end -}}
-  {{- if and (eq .backend.type "ctranslate2") $.Values.gpus (not $.Values.image.tag) -}}
+  {{- if and (eq .backend.type "ctranslate2") $.Values.gpus (not $ownImage) -}}
     {{- fail "the gpu image has no ctranslate2. Set gpus to 0, or image.tag to an image that has it" -}}
   {{- end -}}
   {{- range .backend.devices -}}
@@ -82,9 +83,33 @@
   {{- if and .autoscaling.enabled .gpus (not .autoscaling.metrics) -}}
     {{- fail (printf "CPU use says little of a GPU pod's load: set %sautoscaling.metrics" $prefix) -}}
   {{- end -}}
+  {{- range $label, $_ := .podLabels -}}
+    {{- if hasKey (include "gateway.selector" (list $ "gateway") | fromYaml) $label -}}
+      {{- fail (printf "%spodLabels cannot hold %s, by which the chart finds its pods" $prefix $label) -}}
+    {{- end -}}
+  {{- end -}}
   {{- $several := or .autoscaling.enabled (gt (int .replicas) 1) -}}
   {{- if and $several (or .cache.size .cache.existingClaim) (ne .cache.accessMode "ReadWriteMany") -}}
     {{- fail (printf "several pods share the cache's claim, so %scache.accessMode must be ReadWriteMany" $prefix) -}}
   {{- end -}}
 {{- end -}}
-{{- if hasKey .Values.files "gateway.yaml" }}{{ fail "files cannot hold gateway.yaml, which the chart writes" }}{{ end -}}
+{{- range list "gateway.yaml" "startup_probe.py" -}}
+  {{- if hasKey $.Values.files . }}{{ fail (printf "files cannot hold %s, which the chart writes" .) }}{{ end -}}
+{{- end -}}
+
+{{- /* A running pod would only refuse the reload, and fail at its next start. */ -}}
+{{- $paths := list -}}
+{{- range $auth.keys }}{{ $paths = append $paths .key_file }}{{ end -}}
+{{- range .Values.models -}}
+  {{- $paths = append $paths .pins -}}
+  {{- if ne (.chat_template | default "") "chatml" }}{{ $paths = append $paths .chat_template }}{{ end -}}
+  {{- range .backends }}{{ $paths = append $paths .ca_file }}{{ end -}}
+{{- end -}}
+{{- range compact $paths -}}
+  {{- $path := hasPrefix "/" . | ternary . (printf "/etc/gateway/%s" .) | clean -}}
+  {{- $isThere := or (regexMatch `^~|\$\{` .) (ne (dir $path) "/etc/gateway") (hasKey $.Values.files (base $path)) -}}
+  {{- range $.Values.extraVolumeMounts }}{{ if eq (clean .mountPath) $path }}{{ $isThere = true }}{{ end }}{{ end -}}
+  {{- if not $isThere -}}
+    {{- fail (printf "the configuration names the file %s, which is not in `files`. Add it: --set-file 'files.%s=PATH'" . (base $path | replace "." `\.`)) -}}
+  {{- end -}}
+{{- end -}}

@@ -6,6 +6,7 @@ metadata:
 data:
   gateway.yaml: |
     {{- include "gateway.config" . | nindent 4 }}
+  startup_probe.py: {{ .Files.Get "files/startup_probe.py" | toJson }}
   {{- range $name, $content := .Values.files }}
   {{ quote $name }}: {{ toJson $content }}
   {{- end }}

@@ -1,5 +1,6 @@
 {{- $name := include "gateway.name" . }}
-{{- $workload := dict "root" . "name" $name "component" "gateway" "values" .Values "drainSeconds" .Values.server.drain_seconds }}
+{{- $workload := dict "root" . "name" $name "component" "gateway" "values" .Values "drainSeconds" .Values.server.drain_seconds "beforeStop" "kill -USR2 1" }}
+{{- $hasEngine := include "gateway.engines" . | fromJsonArray | empty | not }}
 {{- $keys := include "gateway.secretKeys" . | fromJsonArray }}
 {{- $mountsKeys := and $keys .Values.auth.reloadKeys }}
 {{- $scheme := eq (include "gateway.scheme" .) "https" | ternary ", scheme: HTTPS" "" }}
@@ -12,7 +13,7 @@ spec:
   {{- include "workload.deploymentSpec" $workload | nindent 2 }}
   template:
     metadata:
-      labels: {{- include "gateway.selector" (list . "gateway") | nindent 8 }}
+      labels: {{- include "workload.podLabels" $workload | nindent 8 }}
       annotations:
         checksum/config: {{ include "gateway.restartChecksum" . | quote }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
@@ -36,16 +37,36 @@ spec:
               valueFrom:
                 secretKeyRef: {name: {{ include "gateway.secretName" . | quote }}, key: tgi_api_key}
             {{- end }}
+            {{- if not (.Values.extraEnv | toJson | contains `"name":"XDG_STATE_HOME"`) }}
+            {{- /* The counts of quotas. A claim keeps them beyond the pod, but several pods must not write one file. */}}
+            - {name: XDG_STATE_HOME, value: {{ eq .Values.cache.accessMode "ReadWriteMany" | ternary "/tmp/state" "/cache/state" }}}
+            {{- end }}
             {{- include "workload.env" $workload | indent 12 }}
           startupProbe:
-            {{- /* A restart may cure an engine that never loads. It cannot cure a remote backend. */}}
-            {{- $path := include "gateway.engines" . | fromJsonArray | empty | ternary "/healthz" "/readyz" }}
-            httpGet: {path: {{ $path }}, port: http{{ $scheme }}}
+            exec:
+              command:
+                - python3
+                - -I
+                - /etc/gateway/startup_probe.py
+                - --pod={{ include "gateway.scheme" . }}://127.0.0.1:8000
+                - --service={{ include "gateway.url" . }}
+                {{- if $hasEngine }}
+                - --has-engine
+                {{- end }}
+                {{- with include "gateway.adminKey" . }}
+                {{- if $mountsKeys }}
+                - --key-file=/etc/gateway-keys/{{ . }}
+                {{- else }}
+                - --key-variable={{ include "gateway.keyVariable" (dict "name" .) }}
+                {{- end }}
+                {{- end }}
             periodSeconds: 5
-            timeoutSeconds: 5
+            timeoutSeconds: 30
             failureThreshold: {{ div (add .Values.startupSeconds 4) 5 }}
           readinessProbe:
-            httpGet: {path: /readyz, port: http{{ $scheme }}}
+            {{- /* A pod that serves nothing stays in the Service to say why, unless another pod's engine may work. */}}
+            {{- $mayBeSpared := and $hasEngine (include "gateway.hasSeveralPods" .) }}
+            httpGet: {path: {{ if $mayBeSpared }}/readyz{{ else }}/healthz{{ end }}, port: http{{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
@@ -70,6 +91,7 @@ spec:
             - {name: gateway-tls, mountPath: /etc/gateway-tls, readOnly: true}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+        {{- with .Values.extraContainers }}{{ toYaml . | nindent 8 }}{{ end }}
       volumes:
         - name: config
           configMap: {name: {{ $name }}}

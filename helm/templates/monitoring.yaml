@@ -33,14 +33,7 @@ spec:
 {{- end }}
 {{- with include "gateway.monitorSecret" . }}
 ---
-apiVersion: v1
-kind: Secret
-metadata:
-  name: {{ . }}
-  labels: {{- toYaml $labels | nindent 4 }}
-data:
-  {{- $kept := (lookup "v1" "Secret" $.Release.Namespace .).data | default dict }}
-  key: {{ get $kept "key" | default (printf "sk-%s" (randAlphaNum 40) | b64enc) }}
+{{ include "gateway.generatedSecret" (dict "root" $ "name" . "entries" (list "key")) }}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
 {{- $alerts := .Files.Get "files/alerts.yaml" | fromYaml }}

@@ -25,7 +25,7 @@ spec:
   {{- include "workload.deploymentSpec" $workload | nindent 2 }}
   template:
     metadata:
-      labels: {{- include "gateway.selector" (list . "tgi") | nindent 8 }}
+      labels: {{- include "workload.podLabels" $workload | nindent 8 }}
       {{- with $tgi.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -33,7 +33,7 @@ spec:
       {{- include "workload.podSpec" $workload | nindent 6 }}
       containers:
         - name: tgi
-          image: {{ printf "%s:%s" $tgi.image.repository $tgi.image.tag | quote }}
+          image: "{{ $tgi.image.repository }}:{{ $tgi.image.tag }}{{ with $tgi.image.digest }}@{{ . }}{{ end }}"
           imagePullPolicy: {{ $tgi.image.pullPolicy }}
           args:
             - --model-id
@@ -108,6 +108,7 @@ spec:
             - {name: cache, mountPath: /data}
             - {name: shm, mountPath: /dev/shm}
             {{- with $tgi.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+        {{- with $tgi.extraContainers }}{{ toYaml . | nindent 8 }}{{ end }}
       volumes: {{- include "workload.volumes" $workload | nindent 8 }}
 {{- include "workload.companions" $workload }}
 {{- end }}

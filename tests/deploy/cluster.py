@@ -1,4 +1,4 @@
-"""A real Kubernetes API server on loopback. It has no kubelet, so pods are admitted and never run."""
+"""kubectl and Helm on a cluster, and a real API server on loopback, whose pods are admitted and never run."""
 
 import json
 import os
@@ -40,12 +40,19 @@ class Cluster:
         assert result.returncode == 0, result.stderr
         return result.stdout
 
+    def shell(self, script):
+        kubectl = f'kubectl() {{ {needs.program("kubectl")} "$@"; }}'
+        return subprocess.check_output(["sh", "-c", f"{kubectl}; {script}"], text=True, **self._options)
+
     def get(self, namespace, what):
         return json.loads(self.kubectl("get", "--namespace", namespace, what, "--output", "json"))
 
+    def try_helm(self, namespace, *arguments, values=None):
+        return helm("--namespace", namespace, *arguments, values=values, **self._options)
+
     def helm(self, namespace, *arguments, values=None):
-        result = helm("--namespace", namespace, *arguments, values=values, **self._options)
-        assert result.returncode == 0, result.stderr
+        result = self.try_helm(namespace, *arguments, values=values)
+        assert result.returncode == 0, result.stderr + result.stdout
         assert "Warning" not in result.stderr, result.stderr  # such as an unknown field
         return result.stdout
 

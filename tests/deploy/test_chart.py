@@ -67,6 +67,10 @@ def test_the_gateway_accepts_the_rendered_configuration(options, tmp_path):
         (one_model(adapters=[{"name": "a", "path": "org/a"}]) | {"tgi": {"enabled": True}}, "only under its Hub id"),
         (one_model(adapters=[{"name": "a", "path": "/a,b"}]) | {"tgi": {"enabled": True}}, "TGI takes no `,`"),
         ({"tgi": {"maxTotalTokens": 4096}}, "must be less than"),
+        (one_model(REMOTE, pins="pins.json"), "names the file pins.json, which is not in `files`"),
+        (one_model(REMOTE | {"ca_file": "/etc/gateway/ca.pem"}), "which is not in `files`"),
+        ({"podLabels": {"app.kubernetes.io/name": "a"}}, "podLabels cannot hold"),
+        ({"image": {"digest": "abc"}}, "/image/digest"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
         ({"httpRoute": {"enabled": True}}, "httpRoute.parentRefs"),
     ],
@@ -86,19 +90,19 @@ def test_generated_keys_are_random_and_only_in_the_secret():
 
 
 @pytest.mark.parametrize(
-    ("example", "variant", "startup_path"),
+    ("example", "variant"),
     [
-        ("cpu-demo", "cpu", "/readyz"),
-        ("vllm-a100", "gpu", "/readyz"),
-        ("tgi-nf4", "slim", "/healthz"),
-        ("vllm-tgi-overflow", "gpu", "/readyz"),
-        ("external", "slim", "/healthz"),
+        ("cpu-demo", "cpu"),
+        ("vllm-a100", "gpu"),
+        ("tgi-nf4", "slim"),
+        ("vllm-tgi-overflow", "gpu"),
+        ("external", "slim"),
     ],
 )
-def test_the_image_and_the_startup_probe_follow_the_backends(example, variant, startup_path):
+def test_the_image_and_the_startup_probe_follow_the_backends(example, variant):
     release = Release(example)
     assert release.container()["image"].endswith(f"-{variant}")
-    assert release.container()["startupProbe"]["httpGet"]["path"] == startup_path
+    assert ("--has-engine" in release.container()["startupProbe"]["exec"]["command"]) == (variant != "slim")
     assert not release.all("Secret")
 
 
@@ -111,7 +115,7 @@ def test_a_gpu_pod_rolls_in_place_and_has_time_to_load_and_to_drain():
     assert not release.all("HorizontalPodAutoscaler")
     probe = container["startupProbe"]
     assert deployment["progressDeadlineSeconds"] > probe["periodSeconds"] * probe["failureThreshold"] >= 3600
-    wait = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    wait = int(container["lifecycle"]["preStop"]["exec"]["command"][-1].split()[-1])
     assert release.pod()["spec"]["terminationGracePeriodSeconds"] > wait + 300
     assert environment_of(container)["HF_TOKEN"] == "hub-token/token"
 
@@ -207,10 +211,9 @@ def test_a_release_with_tls_key_files_and_an_alias_passes_its_own_test(start_eng
         serviceMonitor={"enabled": True},
     )
     container = release.container()
-    assert release.one("Secret", "llm-gateway-keys")["data"].keys() == {"team"} and not container["env"]
-    assert {container[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "readiness", "liveness")} == {
-        "HTTPS"
-    }
+    assert release.one("Secret", "llm-gateway-keys")["data"].keys() == {"team"}
+    assert not [each for each in container["env"] if "valueFrom" in each]
+    assert {container[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("readiness", "liveness")} == {"HTTPS"}
     (endpoint,) = release.one("ServiceMonitor")["spec"]["endpoints"]
     assert (endpoint["scheme"], endpoint["tlsConfig"]["serverName"]) == ("https", "llm-gateway.serving.svc")
 
@@ -223,7 +226,13 @@ def test_a_release_with_tls_key_files_and_an_alias_passes_its_own_test(start_eng
     assert environment["GATEWAY_CA"] == "llm-tls/ca.crt"
     environment |= {"GATEWAY_URL": gateway.url, "GATEWAY_CA": certificate.read_text()}
     passed = subprocess.run([sys.executable, *test["command"][1:]], env=environment, capture_output=True, text=True)
-    assert passed.stdout == "prod: 'Hello.'\n", passed.stderr
+    assert passed.stdout.endswith("\nprod: 'Hello.'\n") and "not checked" in passed.stdout, passed.stderr
+    probe = container["startupProbe"]["exec"]["command"]
+    assert "--pod=https://127.0.0.1:8000" in probe
+    addresses = [f"--pod={gateway.url}", f"--service={gateway.url}"]
+    subprocess.run(
+        [sys.executable, "-c", release.one("ConfigMap")["data"][Path(probe[2]).name], *addresses], check=True
+    )
 
 
 def test_the_settings_of_stored_responses_reach_the_gateway_by_a_restart():
@@ -269,21 +278,61 @@ def test_an_alert_can_be_left_out():
     assert "GatewayErrors" in rules
 
 
-def test_helm_test_passes_on_a_working_gateway_and_fails_on_a_broken_one(start_engine, start_gateway):
-    engine = start_engine()
-    engine.say(" Paris.")
-    release = Release(**one_model(engine.backend()))
-    gateway = start_gateway(release.config, arguments=["--host", "127.0.0.1"], env=environment_of(release.container()))
-    (container,) = release.one("Pod", "llm-gateway-test")["spec"]["containers"]
+def test_pods_take_labels_a_digest_an_existing_account_and_more_containers():
+    digest, sidecar = f"sha256:{'ab' * 32}", {"name": "proxy", "image": "proxy:1"}
+    own = {"podLabels": {"team": "a"}, "image": {"digest": digest}, "extraContainers": [sidecar]}
+    release = Release(**own, tgi={"enabled": True, **own}, serviceAccount={"create": False, "name": "ours"})
+    for name in ("llm-gateway", TGI):
+        pod, selector = release.pod(name), release.one("Deployment", name)["spec"]["selector"]["matchLabels"]
+        assert pod["metadata"]["labels"] == selector | {"team": "a"} != selector
+        assert pod["spec"]["containers"][0]["image"].endswith(f"@{digest}")
+        assert (pod["spec"]["containers"][1:], pod["spec"]["serviceAccountName"]) == ([sidecar], "ours")
+    assert release.one("Pod", "llm-gateway-test")["spec"]["serviceAccountName"] == "ours"
+    assert not release.all("ServiceAccount")
 
-    def run_test_pod():
-        environment = environment_of(container) | {"GATEWAY_URL": gateway.url}
-        command = [sys.executable, *container["command"][1:]]
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
 
-    passed = run_test_pod()
-    assert (passed.returncode, passed.stdout) == (0, "chat: ' Paris.'\n"), passed.stderr
-    engine.stop()
-    failed = run_test_pod()
-    assert failed.returncode == 1
-    assert failed.stderr.startswith("/v1/completions: 50")
+def test_a_pod_that_serves_nothing_leaves_the_service_only_where_another_has_an_engine():
+    def path(**values):
+        return Release(**values).container()["readinessProbe"]["httpGet"]["path"]
+
+    assert [path(), path(**one_model(REMOTE), replicas=2), path(replicas=2)] == ["/healthz", "/healthz", "/readyz"]
+
+
+def test_a_file_that_the_configuration_names_may_come_from_files_or_from_a_volume():
+    mounts = [{"name": "pins", "mountPath": "/etc/gateway/pins.json", "subPath": "pins.json"}]
+    model = one_model(REMOTE | {"ca_file": "/certs/ca.pem"}, pins="./pins.json", chat_template="chatml")
+    for source in ({"files": {"pins.json": "[]"}}, {"extraVolumeMounts": mounts}):
+        assert Release(**model, **source).config["models"][0]["pins"] == "./pins.json"
+
+
+def test_state_is_kept_on_the_cache_unless_pods_share_that():
+    def places(**values):
+        return [each["value"] for each in Release(**values).container()["env"] if each["name"] == "XDG_STATE_HOME"]
+
+    assert places(cache={"size": "1Gi"}) == ["/cache/state"]
+    assert places(cache={"size": "1Gi", "accessMode": "ReadWriteMany"}) == ["/tmp/state"]
+    assert places(extraEnv=[{"name": "XDG_STATE_HOME", "value": "/own"}]) == ["/own"]
+
+
+QUOTA = {"auth": {"keys": [{"name": "a", "tokens_per_day": 1000}]}}
+
+
+@pytest.mark.parametrize(
+    ("values", "losses"),
+    [
+        ({}, []),
+        ({"replicas": 2}, ["`previous_response_id`", "A turn"]),
+        ({"autoscaling": {"enabled": True}, "responses": {"store": False}}, ["A turn"]),
+        ({"replicas": 2, "responses": {"store": False}, "turns": {"keep": False}}, []),
+        ({"replicas": 2, **QUOTA}, ["`previous_response_id`", "A turn", "Each pod allows", "A new pod counts"]),
+        ({"replicas": 2, "redisUrl": "redis://redis", **QUOTA}, []),
+        (QUOTA, ["A new pod counts"]),
+        ({"cache": {"size": "1Gi"}, **QUOTA}, []),
+    ],
+    ids=str,
+)
+def test_the_notes_say_what_is_lost_without_redis(values, losses):
+    result = helm("install", "llm", CHART, "--dry-run=client", "--skip-schema-validation", values=values)
+    assert result.returncode == 0, result.stderr
+    lines = result.stdout.partition("WARNING: set `redisUrl`")[2].strip().splitlines()[1:]
+    assert all(line.startswith(f"  - {loss}") for line, loss in zip(lines, losses, strict=True))

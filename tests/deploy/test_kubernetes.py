@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import yaml
 
@@ -35,7 +37,8 @@ def test_an_example_installs_upgrades_and_rolls_back(cluster, example):
     cluster.helm(namespace, "install", "llm", CHART, "--create-namespace", "--values", example)
     installed = drain_seconds, pod, rules = state()
     assert (drain_seconds, rules) == (120, 0)
-    (test_pod,) = filter(None, yaml.safe_load_all(cluster.helm(namespace, "get", "hooks", "llm")))
+    hooks = yaml.safe_load_all(cluster.helm(namespace, "get", "hooks", "llm"))
+    (test_pod,) = (each for each in hooks if each and each["kind"] == "Pod")
     for each in (pod, test_pod):
         admission = admit(cluster, namespace, "restricted", each)
         assert admission.returncode == 0, admission.stderr
@@ -63,15 +66,21 @@ def test_tgi_pods_meet_the_baseline_level_only(cluster):
     assert "runAsNonRoot" in admit(cluster, "pool", "restricted", pod).stderr
 
 
-def test_a_bare_install_has_keys_that_outlive_an_upgrade_and_notes_that_find_them(cluster):
-    notes = cluster.helm("bare", "install", "llm", CHART, "--create-namespace")
-    before = cluster.get("bare", "secret/llm-gateway-keys")["data"]
-    keys = [{"name": "default"}, {"name": "team-b"}]
-    cluster.helm("bare", "upgrade", "llm", CHART, values={"auth": {"keys": keys}})
-    after = cluster.get("bare", "secret/llm-gateway-keys")["data"]
-    assert after.keys() == {"default", "team-b"}
-    assert after["default"] == before["default"]
+def test_a_rollback_leaves_the_generated_keys_alone_and_brings_no_removed_key_back(cluster):
+    def keys():
+        return cluster.get("bare", "secret/llm-gateway-keys")["data"]
 
-    lookup = notes.split("OPENAI_API_KEY=$(kubectl ")[1].split(" | ")[0]
-    assert cluster.kubectl(*lookup.replace("'", "").split()) == before["default"]
+    notes = cluster.helm("bare", "install", "llm", CHART, "--create-namespace")
     assert 'client.chat.completions.create(model="chat"' in notes
+    entries = {"stringData": {"default": "# ours\r\nsk-one  # old\r\nsk-two\r\n", "own": "not the chart's"}}
+    cluster.kubectl("patch", "--namespace=bare", "secret/llm-gateway-keys", "--patch", json.dumps(entries))
+    before = keys()
+    export = next(line for line in notes.splitlines() if "export" in line)
+    assert cluster.shell(f'{export}; echo "$OPENAI_API_KEY"') == "sk-one\n"
+
+    cluster.helm("bare", "upgrade", "llm", CHART, values={"auth": {"keys": [{"name": "default"}, {"name": "team-b"}]}})
+    after = keys()
+    assert after.keys() == {"default", "admin", "own", "team-b"}
+    assert {name for name in before if after[name] == before[name]} == {"default", "own"}
+    cluster.helm("bare", "rollback", "llm", "1")
+    assert keys() == after

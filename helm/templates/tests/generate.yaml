@@ -5,10 +5,13 @@ metadata:
   labels: {{- include "gateway.labels" (list . "test") | nindent 4 }}
   annotations:
     helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation
+    {{- /* An older Helm would delete the pod before `helm test --logs` has read it. */}}
+    {{- $mayGo := semverCompare ">=4.2.0-0" .Capabilities.HelmVersion.Version }}
+    helm.sh/hook-delete-policy: before-hook-creation{{ if $mayGo }},hook-succeeded,hook-failed{{ end }}
+    helm.sh/hook-output-log-policy: hook-failed
 spec:
   restartPolicy: Never
-  serviceAccountName: {{ include "gateway.name" . }}
+  serviceAccountName: {{ include "gateway.serviceAccount" . }}
   automountServiceAccountToken: false
   securityContext: {{- toYaml .Values.podSecurityContext | nindent 4 }}
   {{- /* On the gateway's nodes, which have the image already. */}}
@@ -28,7 +31,15 @@ spec:
           {{- .Files.Get "files/helm_test.py" | trim | nindent 10 }}
       env:
         - name: GATEWAY_URL
-          value: {{ include "gateway.scheme" . }}://{{ include "gateway.host" . }}:{{ .Values.service.port }}
+          value: {{ include "gateway.url" . }}
+        {{- /* The kubelet takes up to about 90 seconds to give a pod a changed ConfigMap. */}}
+        - {name: PATIENCE_SECONDS, value: "150"}
+        - {name: CONFIG_SHA256, value: {{ printf "%s\n" (include "gateway.config" .) | sha256sum | quote }}}
+        {{- with include "gateway.adminKey" . }}
+        - name: GATEWAY_ADMIN_KEY
+          valueFrom:
+            secretKeyRef: {name: {{ include "gateway.secretName" $ | quote }}, key: {{ . | quote }}}
+        {{- end }}
         {{- with .Values.tls.existingSecret }}
         - name: GATEWAY_CA
           valueFrom:
