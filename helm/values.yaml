@@ -10,7 +10,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# `models`, `aliases` and `server` are those sections of the gateway's configuration file. A backend's `api_key`
+# `models`, `aliases` and `server` are those sections of the gateway's configuration file. An `api_key`
 # must be a ${VARIABLE} from `extraEnv`, because the file is a ConfigMap.
 models:
   - name: chat

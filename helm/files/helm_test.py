@@ -31,6 +31,17 @@ def ask(path, body=None, key="GATEWAY_KEY"):
             (wait_or_fail if error.code == 503 else sys.exit)(f"{path}: {error.code} {error.read().decode()}")
 
 
+def generate(model):
+    """Not every model has a chat template, and not every hosted one has completions."""
+    request, text = {"model": model, "max_tokens": 8}, "The capital of France is"
+    try:
+        return ask("/v1/completions", request | {"prompt": text})["choices"][0]["text"]
+    except SystemExit as failure:
+        print(failure, file=sys.stderr)
+    reply = ask("/v1/chat/completions", request | {"messages": [{"role": "user", "content": text}]})
+    return reply["choices"][0]["message"]["content"]
+
+
 if "GATEWAY_KEY" in os.environ and "GATEWAY_ADMIN_KEY" not in os.environ:
     print("configuration: not checked, since the Secret has no key with `admin: true`")
 else:
@@ -49,6 +60,5 @@ for model, task in models.items():
     elif task == "rerank":
         reply = ask("/v1/rerank", {"model": model, "query": "The capital of France", "documents": ["Paris"]})
         print(f"{model}: score {reply['results'][0]['relevance_score']:.2f}")
-    else:  # a completion, since not every model has a chat template
-        reply = ask("/v1/completions", {"model": model, "prompt": "The capital of France is", "max_tokens": 8})
-        print(f"{model}: {reply['choices'][0]['text']!r}")
+    else:
+        print(f"{model}: {generate(model)!r}")

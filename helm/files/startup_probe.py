@@ -63,7 +63,7 @@ def problem(options):
     # A restart may cure an engine that never loads. It cannot cure a remote backend.
     if status != 200 and (options.has_engine or "no verified replica" not in body):
         return "The gateway is starting."
-    if not (own := replica_states(options.pod)):
+    if (own := replica_states(options.pod)) is None:
         return "The gateway is starting."
     lacking = [model for model, states in own.items() if "ready" not in states and states != {"draining"}]
     if not lacking or not (running := replica_states(options.service)):

@@ -15,10 +15,10 @@
 {{- $names := list -}}
 {{- range $model := .Values.models -}}
   {{- $names = append $names .name -}}
-  {{- if not (or .backends (and $.Values.tgi.enabled (eq .name $.Values.tgi.model))) -}}
+  {{- if not (or .backends .upstream (and $.Values.tgi.enabled (eq .name $.Values.tgi.model))) -}}
     {{- fail (printf "the model %s has no backends, and no TGI pool serves it" .name) -}}
   {{- end -}}
-  {{- range .backends -}}
+  {{- range append (.backends | default list) (.upstream | default dict) -}}
     {{- range $key, $value := dict "api_key" .api_key "engine_args.hf_token" (.engine_args).hf_token -}}
       {{- if and $value (not (regexMatch $variable (toString $value))) -}}
         {{- fail (printf "%s of the model %s %s" $key $model.name $cure) -}}

@@ -14,6 +14,7 @@ from tests.support.process import one_model, run_command
 pytestmark = pytest.mark.full
 TGI = "llm-gateway-tgi"
 REMOTE = {"type": "tgi", "url": "http://tgi"}
+HOSTED = {"url": "https://api.example.com/v1", "model": "theirs"}
 ANONYMOUS = {"keys": [], "allowAnonymous": True}
 
 
@@ -45,6 +46,7 @@ def test_the_gateway_accepts_the_rendered_configuration(options, tmp_path):
         ({"auth": {"keys": [{"name": "a", "key": "sk-secret"}]}}, "/auth/keys/0"),
         ({"auth": {"keys": [{"name": "a", "models": ["other"]}]}}, "names the model other"),
         (one_model(REMOTE | {"api_key": "sk-secret"}), "would be stored in a ConfigMap"),
+        ({"models": [{"name": "a", "upstream": HOSTED | {"api_key": "sk-secret"}}]}, "would be stored in a ConfigMap"),
         (one_model(REMOTE | {"url": "http://me:secret@tgi"}), "holds credentials"),
         (one_model({"type": "transformers", "engine_args": {"hf_token": "hf_x"}}), "would be stored in a ConfigMap"),
         ({"redisUrl": "redis://:secret@redis"}, "would be stored in a ConfigMap"),
@@ -332,7 +334,7 @@ QUOTA = {"auth": {"keys": [{"name": "a", "tokens_per_day": 1000}]}}
     ids=str,
 )
 def test_the_notes_say_what_is_lost_without_redis(values, losses):
-    result = helm("install", "llm", CHART, "--dry-run=client", "--skip-schema-validation", values=values)
+    result = helm("install", "llm", CHART, "--dry-run=client", values=values)
     assert result.returncode == 0, result.stderr
     lines = result.stdout.partition("WARNING: set `redisUrl`")[2].strip().splitlines()[1:]
     assert all(line.startswith(f"  - {loss}") for line, loss in zip(lines, losses, strict=True))

@@ -8,6 +8,7 @@ import pytest
 from tests.deploy.chart import CHART, Release, environment_of
 from tests.support.needs import SMOLLM2
 from tests.support.process import free_port, one_model
+from tests.support.scripted_host import ScriptedHost
 
 pytestmark = pytest.mark.full
 
@@ -76,6 +77,14 @@ def test_a_pod_waits_for_its_first_verdicts_and_then_starts_with_no_backend_unle
     pod.wait_for_event("not_ready")
     assert probe(pod) is None
     assert probe(pod, None, "--has-engine") == "The gateway is starting."
+
+
+def test_a_release_with_only_a_hosted_model_starts_and_passes_its_test(cleanup, start_pod):
+    host = cleanup.enter_context(ScriptedHost())
+    release = Release(models=[{"name": "hosted", "upstream": {"url": host.url, "model": "theirs"}}])
+    pod = start_pod(release)
+    assert probe(pod) is None
+    assert helm_test(release, pod).returncode == 0 and host.requests
 
 
 def test_helm_test_fails_until_the_gateway_runs_on_the_releases_configuration(start_engine, start_pod):
