@@ -156,7 +156,7 @@ async def _serving(load: _Load, side: _Side, counts: Path) -> AsyncIterator[Serv
 async def _calls_of(turn: Turn, server: Server, counts: Path) -> float:
     async def count() -> int:
         counts.write_text("")
-        os.kill(server.pid, signal.SIGUSR2)
+        os.kill(server.pid, signal.SIGRTMIN)
         async with asyncio.timeout(30):
             while not counts.read_text():
                 await asyncio.sleep(0.01)

@@ -1,6 +1,6 @@
 """Runs the gateway of the current folder, and counts its Python calls: `count_calls.py FILE ARGUMENTS...`.
 
-Each SIGUSR2 adds the count so far to FILE. A coroutine that resumes counts as a call.
+Each SIGRTMIN adds the count so far to FILE. A coroutine that resumes counts as a call.
 """
 
 import itertools
@@ -30,7 +30,7 @@ def main() -> None:
         with open(path, "a") as file:
             print(next(calls), file=file)
 
-    signal.signal(signal.SIGUSR2, report)
+    signal.signal(signal.SIGRTMIN, report)
     sys.path[0] = os.getcwd()
     from gateway.cli import main as gateway_main
 

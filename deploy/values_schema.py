@@ -6,7 +6,15 @@ from typing import Any
 import msgspec
 
 from gateway.backends import KINDS
-from gateway.config.schema import AliasConfig, KeyConfig, ModelConfig, ResponsesConfig, ServerConfig, TurnsConfig
+from gateway.config.schema import (
+    AliasConfig,
+    CaptureConfig,
+    KeyConfig,
+    ModelConfig,
+    ResponsesConfig,
+    ServerConfig,
+    TurnsConfig,
+)
 
 Json = dict[str, Any]
 
@@ -19,6 +27,7 @@ _RULES: Mapping[str, Json] = {
     "accessMode": {"enum": ["ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany"]},
     "aliases": {"type": "array", "items": {"$ref": "#/definitions/AliasConfig"}},
     "annotations": _STRINGS,
+    "capture": {"$ref": "#/definitions/CaptureConfig"},
     "digest": {"type": "string", "pattern": "^(sha256:[0-9a-f]{64})?$"},
     "extraArgs": {"type": "array", "items": {"type": "string"}},
     "extraContainers": {"type": "array", "items": {"type": "object", "required": ["name", "image"]}},
@@ -64,7 +73,7 @@ def _shape_of(default: Any) -> Json:
 
 def _configuration() -> Json:
     _, sections = msgspec.json.schema_components(
-        [ServerConfig, KeyConfig, ModelConfig, ResponsesConfig, TurnsConfig, AliasConfig],
+        [ServerConfig, KeyConfig, ModelConfig, ResponsesConfig, TurnsConfig, CaptureConfig, AliasConfig],
         ref_template="#/definitions/{name}",
     )
     server, key = sections["ServerConfig"], sections["KeyConfig"]

@@ -29,6 +29,8 @@ responses:
   store: true
   ttl_seconds: 3600
 turns: {}
+# Its `path` is /tmp/captures, which goes with the pod. To keep captures, name a folder of `extraVolumeMounts`.
+capture: {}
 # Several pods need it, to share stored responses, kept turns, rate limits and quotas.
 # With a password in it, it must be a ${VARIABLE} from `extraEnv`.
 redisUrl: ""

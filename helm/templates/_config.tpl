@@ -26,6 +26,9 @@
 {{- with .Values.aliases }}{{ $_ := set $config "aliases" . }}{{ end -}}
 {{- with .Values.responses }}{{ $_ := set $config "responses" . }}{{ end -}}
 {{- with .Values.turns }}{{ $_ := set $config "turns" . }}{{ end -}}
+{{- if or .Values.capture ($keys | toJson | contains `"capture":true`) -}}
+  {{- $_ := set $config "capture" (merge (deepCopy (.Values.capture | default dict)) (dict "path" "/tmp/captures")) -}}
+{{- end -}}
 {{- with .Values.redisUrl }}{{ $_ := set $config "redis_url" . }}{{ end -}}
 {{- toYaml $config -}}
 {{- end }}
@@ -84,5 +87,5 @@ Pods with one take minutes to restart, so they do it only for what the gateway c
 {{- define "gateway.restartChecksum" -}}
 {{- $engines := include "gateway.engines" . | fromJsonArray -}}
 {{- $watched := $engines | default (include "gateway.config" .) -}}
-{{- list $watched .Values.server .Values.responses (.Values.turns | default dict) .Values.auth.allowAnonymous .Values.redisUrl .Values.files | toJson | sha256sum -}}
+{{- list $watched .Values.server .Values.responses (.Values.turns | default dict) (omit (.Values.capture | default dict) "share") .Values.auth.allowAnonymous .Values.redisUrl .Values.files | toJson | sha256sum -}}
 {{- end }}

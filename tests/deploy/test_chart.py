@@ -338,3 +338,8 @@ def test_the_notes_say_what_is_lost_without_redis(values, losses):
     assert result.returncode == 0, result.stderr
     lines = result.stdout.partition("WARNING: set `redisUrl`")[2].strip().splitlines()[1:]
     assert all(line.startswith(f"  - {loss}") for line, loss in zip(lines, losses, strict=True))
+
+
+def test_captures_go_to_a_folder_that_the_pod_may_write():
+    assert Release(auth={"keys": [{"name": "app", "capture": True}]}).config["capture"] == {"path": "/tmp/captures"}
+    assert Release(capture={"share": 0.5, "path": "/data"}).config["capture"] == {"share": 0.5, "path": "/data"}
