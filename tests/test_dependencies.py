@@ -17,7 +17,7 @@ from tests.support.needs import ROOT
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 OURS = ("gateway", "bench", "deploy", "tests")
-IN_AN_ENVIRONMENT_OF_ITS_OWN = {"text-generation"}
+IN_AN_ENVIRONMENT_OF_ITS_OWN = {"text-generation", "interegular"}
 
 
 @cache

@@ -15,15 +15,15 @@ def validate_vectors(vectors: list[Vector], batch: Batch, pooler: Pooler, accept
     validate_numbers(vectors, batch, pooler)
     if pooler.task != "embed":
         return
-    if bytes(len(vectors[0])) in vectors:
+    lengths = [math.hypot(*unpack(vector)) for vector in vectors]
+    if 0 in lengths:
         raise BackendError("a vector is all zeros")
     if "normalization" in accept:
         return
-    # An engine normalises all of a batch or none, so one length is enough, and measuring each is costly.
-    lengths = (math.hypot(*unpack(vector)) for vector in vectors)
-    if batch.normalize and abs((length := next(lengths)) - 1) > _ROUNDING:
-        raise BackendError(f"a vector has length {length:.3g}, and this model's have length 1")
-    if not batch.normalize and all(abs(length - 1) < _EXACTLY for length in lengths):
+    worst = max(lengths, key=lambda length: abs(length - 1))
+    if batch.normalize and abs(worst - 1) > _ROUNDING:
+        raise BackendError(f"a vector has length {worst:.3g}, and this model's have length 1")
+    if not batch.normalize and abs(worst - 1) < _EXACTLY:
         raise BackendError("the vectors have length 1, and this model's keep their own length")
 
 

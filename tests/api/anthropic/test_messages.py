@@ -61,6 +61,8 @@ def in_both_modes(client, **fields):
     with client.messages.stream(**request(**fields)) as stream:
         streamed = stream.get_final_message()
     parts = {"exclude": {"id": True, "content": {"__all__": {"id"}}}, "exclude_none": True}
+    if whole.usage.cache_read_input_tokens is None:  # a stop ended it before the engine told. A stream begins with 0
+        streamed.usage.cache_read_input_tokens = None
     assert streamed.model_dump(**parts) == whole.model_dump(**parts)
     return whole
 

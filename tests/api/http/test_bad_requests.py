@@ -159,7 +159,7 @@ def test_a_temperature_that_would_overflow_is_raised(gateway, engine, asked, sen
 
 
 @pytest.mark.parametrize(
-    ("path", "hint"), [("/chat/completions", "ends in /v1"), ("/page", "/ui"), ("/v1/moderations", "/responses")]
+    ("path", "hint"), [("/chat", "/openapi.json"), ("/page", "/ui"), ("/v1/moderations", "/responses")]
 )
 def test_an_unknown_route_says_where_to_go(gateway, path, hint):
     error = error_of(gateway.http.post(path), 404)

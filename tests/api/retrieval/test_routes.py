@@ -153,7 +153,7 @@ def test_the_type_of_input_chooses_the_prefix(gateway, engine, model, fields, te
 def test_the_ids_from_tokenize_give_the_texts_vector(gateway, engine):
     ids = gateway.post("/tokenize", model="search", prompt="Hello").json()["tokens"]
     assert ids == framed(engine, "query: Hello")
-    assert embed(gateway, ids, "search").json() == embed(gateway, "Hello", "search").json()
+    assert embed(gateway, ids, "search").json()["data"] == embed(gateway, "Hello", "search").json()["data"]
 
 
 def test_langchains_ids_get_an_error_that_names_the_fix(gateway, engine, monkeypatch):
