@@ -84,6 +84,7 @@ class ChatRequest(Parameters, kw_only=True):
     trim_history: bool = False
     exact_turns: bool = True
     return_token_ids: bool = False
+    return_token_strs: bool = False
 
     def to_job(self, size: int) -> Job:
         if self.top_logprobs and not self.logprobs:
@@ -117,6 +118,7 @@ class ChatRequest(Parameters, kw_only=True):
             max_reasoning_tokens=self.max_reasoning_tokens,
             trim_history=self.trim_history,
             exact_turns=self.exact_turns,
+            tokenizes=self.return_token_strs,
             notices=tuple(notices),
         )
         return self.extend(job)
@@ -131,12 +133,13 @@ class _ChatReply(ChoicesReply):
         super().__init__(record, "chatcmpl-", kind, request.model, request.include_usage)
         self._choices = range(request.n)
         self._with_ids = request.return_token_ids
+        self._with_tokens = request.return_token_ids or request.return_token_strs
         self._has_begun = False
         # For each choice and field, a chunk as the bytes around that field's text.
         self._frames: dict[tuple[int, object], list[bytes]] = {}
 
     def whole(self, updates: list[Update], usage: Usage) -> Json:
-        return super().whole(updates, usage) | self._prompt_ids(updates[0])
+        return super().whole(updates, usage) | self._prompt_tokens(updates[0])
 
     def whole_choice(self, update: Update) -> Json:
         fields = _fields_of(update.parts)
@@ -144,20 +147,20 @@ class _ChatReply(ChoicesReply):
             del call["index"]
         message = {"role": "assistant", "content": None if "tool_calls" in fields else "", "refusal": None} | fields
         choice = {"index": update.choice, "message": message, "logprobs": _logprobs(update)}
-        return choice | ending(update) | self._ids(update)
+        return choice | ending(update) | self._tokens(update)
 
     def events(self, update: Update) -> bytes:
         index, parts = update.choice, update.parts
         if not self._has_begun:
             self._has_begun = True
             return self._open_choices(update) + self.events(update)
-        is_only_text = len(parts) == 1 and not (update.logprobs or update.finish or self._with_ids)
+        is_only_text = len(parts) == 1 and not (update.logprobs or update.finish or self._with_tokens)
         if is_only_text and not isinstance(part := parts[0], CallStart) and part.text:  # nearly every token
             field = index, part.index if isinstance(part, CallArguments) else type(part)
             return one_line(part.text).join(self._frames.get(field) or self._new_frame(field, part))
         events = b""
-        if parts or update.logprobs or self._with_ids:
-            events = self.chunk(_choice(index, _fields_of(parts), _logprobs(update)) | self._ids(update))
+        if parts or update.logprobs or self._with_ids or update.tokenized:
+            events = self.chunk(_choice(index, _fields_of(parts), _logprobs(update)) | self._tokens(update))
         if update.finish:
             events += self.chunk({"index": index, "delta": {}, "logprobs": None} | ending(update))
         return events
@@ -170,13 +173,15 @@ class _ChatReply(ChoicesReply):
     def _open_choices(self, first: Update) -> bytes:
         """All at once, since the SDK fails on a choice that begins before a lower one."""
         opening, *others = (_choice(index, {"role": "assistant", "content": ""}) for index in self._choices)
-        return self.chunk(opening, **self._prompt_ids(first)) + b"".join(map(self.chunk, others))
+        return self.chunk(opening, **self._prompt_tokens(first)) + b"".join(map(self.chunk, others))
 
-    def _ids(self, update: Update) -> Json:
-        return token_fields(update) if self._with_ids else {}
+    def _tokens(self, update: Update) -> Json:
+        fields = token_fields(update) if self._with_ids else {}
+        return fields | {"tokenized": update.tokenized} if update.tokenized else fields
 
-    def _prompt_ids(self, first: Update) -> Json:
-        return {"prompt_token_ids": first.prompt_ids} if self._with_ids else {}
+    def _prompt_tokens(self, first: Update) -> Json:
+        fields: Json = {"prompt_token_ids": first.prompt_ids} if self._with_ids else {}
+        return fields | {"tokenized_prompt": first.tokenized_prompt} if first.tokenized_prompt else fields
 
 
 def _choice(index: int, delta: Json, logprobs: Json | None = None) -> Json:
