@@ -15,7 +15,7 @@ from rich.text import Text
 
 from gateway.access.caller import Caller, Resources
 from gateway.api.http.parsing import Json, convert, decode
-from gateway.api.openai.tokens import TokenizeRequest, token_names
+from gateway.api.openai.tokens import TokenizeRequest
 from gateway.cli.request_files import find_captures
 from gateway.cli.terminal import new_console, visible
 from gateway.config.schema import Config
@@ -23,6 +23,7 @@ from gateway.fleet.names import Names
 from gateway.fleet.served import served_model
 from gateway.model.files import read_text
 from gateway.pipeline.counting import prompt_on
+from gateway.pipeline.tokenized import token_names
 from gateway.prompt.load import load_tokenizer
 from gateway.prompt.prompter import Prompter
 from gateway.telemetry.captures import CapturedChoice

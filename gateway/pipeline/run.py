@@ -23,6 +23,7 @@ from gateway.pipeline.plan import Choice, Plan, can_plan_inline, make_plan
 from gateway.pipeline.pooling import can_encode_inline, plan_batches, pool_batch
 from gateway.pipeline.resolve import first_set, resolve
 from gateway.pipeline.steering import SteeredChoiceWriter
+from gateway.pipeline.tokenized import tokenized
 from gateway.pipeline.turns.comparing import compare
 from gateway.pipeline.turns.finding import History, with_history
 from gateway.pipeline.turns.keeping import results_of
@@ -80,6 +81,8 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
         write = partial(_write_choices, plan, model, caller, history)
         if (captures := caller.shared.captures) and ((caller.key and caller.key.capture) or random() < captures.share):
             write = partial(captured, captures, asked, plan, model.prompter, record, write)
+        if job.tokenizes:
+            write = partial(tokenized, plan.parts[0], model, caller, write)
         # With a task of its own, a token resumes only the coroutines below, and not the request's whole stack.
         return await (asyncio.create_task(write(deliver)) if job.streamed else write(deliver))
 

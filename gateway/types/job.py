@@ -44,6 +44,7 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     keeps_stream: bool = False  # it is held until its end, as an unstreamed reply is
     echoes_prompt: bool = False  # the first update has the prompt's tokens
     lists_tokens: bool = False  # updates have each token, with its logprob if the model's engines give those
+    tokenizes: bool = False  # updates have the text and the origin of each token of the prompt and the reply
     tool_choice: ToolChoice = ToolChoice()
     loaded_tools: tuple[Tool, ...] = ()  # they can be called too, but a result in the history has their definitions
     reasoning_effort: str | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 Cause = Literal[
     "request_limit", "configured_limit", "context_window", "backend_limit", "loop", "stop_string", "stop_token"
@@ -117,3 +117,5 @@ class Update(Struct, frozen=True, gc=False):
     prompt_ids: list[int] | None = None  # on the first update
     prompt: list[TokenLogprob] | None = None  # likewise, if the client asked for an echo
     id_logprobs: list[float | None] | None = None  # one for each of `ids`, if logprobs were asked for
+    tokenized: Raw | None = None  # as JSON, if the job `tokenizes`
+    tokenized_prompt: Raw | None = None

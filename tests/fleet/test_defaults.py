@@ -142,7 +142,7 @@ NOT_SETTINGS = {
         truncate cache_salt metadata""",
     "the shape of the reply, which its client must expect": """stream stream_options n best_of echo logprobs
         top_logprobs top_n_tokens return_token_ids return_full_text details decoder_input_details include
-        include_reasoning encoding_format dimensions diagnostics prompt_cache_options""",
+        include_reasoning return_token_strs encoding_format dimensions diagnostics prompt_cache_options""",
     "another name for a setting": """max_completion_tokens max_output_tokens max_new_tokens stop_sequences do_sample
         truncation reasoning thinking thinking_token_budget text output_config output_format grammar structured_outputs
         guided_json""",

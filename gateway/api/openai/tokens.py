@@ -11,6 +11,7 @@ from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.messages import ChatMessages
 from gateway.fleet.fleet import Fleet
 from gateway.pipeline.counting import find_model, prompt_for
+from gateway.pipeline.tokenized import prompt_details, token_names
 from gateway.prompt.tokenizer import ModelTokenizer
 from gateway.types.errors import invalid
 from gateway.types.job import Job, Texts
@@ -20,14 +21,15 @@ class TokenizeRequest(ChatRequest, kw_only=True):
     """Any chat request, or a `prompt` in place of its messages."""
 
     read_if: ClassVar[ReadIf] = {
-        name: where("prompt", None) for name in ChatRequest.__struct_fields__ if name != "model"
+        name: where("prompt", None)
+        for name in ChatRequest.__struct_fields__
+        if name not in ("model", "return_token_strs")
     } | {"add_special_tokens": lambda request: request.get("prompt") is not None or not request["add_special_tokens"]}
 
     model: str = ""
     messages: ChatMessages | None = None  # type: ignore[assignment]
     prompt: str | None = None
     add_special_tokens: bool = True  # for `prompt`; a template writes its own
-    return_token_strs: bool = False
 
     def to_job(self, size: int) -> Job:
         if (self.messages is None) == (self.prompt is None):
@@ -50,9 +52,8 @@ async def tokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
     request, job = await exchange.parse(caller, TokenizeRequest, lambda body, size: (body, body.to_job(size)))
     model, prompt = await prompt_for(fleet, job, caller)
     reply = {"count": prompt.length, "max_model_len": model.context_length, "tokens": prompt.ids, "token_strs": None}
-    return reply | (
-        await caller.run(partial(token_names, prompt.ids, model.tokenizer)) if request.return_token_strs else {}
-    )
+    details = partial(prompt_details, prompt.ids, prompt, job, model)
+    return reply | (await caller.run(details) if request.return_token_strs else {})
 
 
 async def detokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> Json:
@@ -79,13 +80,3 @@ async def tokenizer_info(fleet: Fleet, exchange: Exchange, caller: Caller) -> Js
 
 def _text_of(ids: list[int], tokenizer: ModelTokenizer) -> str:
     return tokenizer.vocabulary.text_of(tokenizer.from_ids(ids, "tokens").ids)
-
-
-def token_names(ids: list[int], tokenizer: ModelTokenizer) -> Json:
-    vocabulary = tokenizer.vocabulary
-    return {
-        "token_strs": [vocabulary.piece(id_) for id_ in ids],
-        "token_texts": [vocabulary.bytes_of(id_).decode(errors="backslashreplace") for id_ in ids],
-        "joined_texts": vocabulary.joined_texts(ids),
-        "control_ids": sorted(set(ids).intersection(tokenizer.markers.ids.values())),
-    }
