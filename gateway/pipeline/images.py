@@ -23,7 +23,7 @@ from gateway.types.job import ResolvedJob
 async def with_images(job: ResolvedJob, model: ChatModel, caller: Caller) -> ResolvedJob:
     if not isinstance(job.input, Conversation) or not job.input.image_parts:
         return job
-    most = _most_images(model)
+    most = most_images(model)
     selection = ImageSelection(job.input, trims=job.trim_history and most > 0)
     for position in list(selection.wanted)[most:]:
         selection.leave_out(position, TOO_MANY if most else CANNOT_SEE)
@@ -53,7 +53,7 @@ def _digest(file: bytes | None) -> str:
     return "" if file is None else hashlib.sha256(file).hexdigest()[:32]
 
 
-def _most_images(model: ChatModel) -> int:
+def most_images(model: ChatModel) -> int:
     can_see = any(backend_class(backend.type).takes_images for backend in model.config.backends)
     return model.config.images.max_count if can_see and model.prompter.image_id is not None else 0
 

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
 from gateway.access.caller import Caller
+from gateway.api.admin.key_use import key_use
 from gateway.api.http.exchange import Exchange
 from gateway.api.http.frontend import Frontend
 from gateway.api.http.origins import refuse_other_sites
@@ -63,7 +64,7 @@ def _is_starting(fleet: Fleet) -> bool:
     return fleet.names.is_starting or "starting" in states or not all(group.is_resolved for group in groups)
 
 
-async def admin_status(fleet: Fleet, frontend: Frontend, _: Exchange, caller: Caller) -> Json:
+async def admin_status(fleet: Fleet, frontend: Frontend, exchange: Exchange, caller: Caller) -> Json:
     if caller.key and not caller.key.admin:
         raise ApiError(403, "admin_key_required", "This route needs a key with `admin: true`.")
     return {
@@ -73,6 +74,7 @@ async def admin_status(fleet: Fleet, frontend: Frontend, _: Exchange, caller: Ca
         "models": [_model_status(each) for each in fleet.models.values()],
         "hosted": [_hosted_status(each) for each in fleet.hosted.values()],
         "aliases": [_alias_status(each) for each in fleet.names.aliases.values()],
+        **(await key_use(frontend.keyring, caller) if exchange.query.get("keys") == "true" else {}),
     }
 
 

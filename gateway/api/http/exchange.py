@@ -45,7 +45,7 @@ class Exchange:
         self.waiting_since: float | None = None  # for the client, to send or to read
         self.interruption: ApiError | None = None
         self.error_format = error_format
-        self._config = config
+        self.config = config
         self._error_event: Callable[[ApiError], bytes] | None = None
         self._sent_headers: dict[str, str] = {}
         self._silent_since = self.record.arrived
@@ -75,7 +75,7 @@ class Exchange:
 
     async def read_body(self, caller: Caller) -> None:
         """A large one is charged before it is read. Afterwards, a client that leaves interrupts."""
-        limit = self._config.max_body_bytes
+        limit = self.config.max_body_bytes
         if (encoding := self.headers.get(b"content-encoding", b"")).lower() not in (b"", b"identity"):
             problem = f"The body has the Content-Encoding `{encoding[:40].decode('latin-1')}`. Send it uncompressed."
             raise ApiError(415, "unsupported_content_encoding", problem, headers={"accept-encoding": "identity"})
@@ -103,7 +103,7 @@ class Exchange:
 
     async def parse(self, caller: Caller, shape: type[B], translate: Callable[[B, int], T]) -> T:
         """What `translate` makes of the request and its size."""
-        body, ignores = self.body, shape.ignores_unknown or self._config.unknown_parameters == "ignore"
+        body, ignores = self.body, shape.ignores_unknown or self.config.unknown_parameters == "ignore"
         self.body = b""
         if len(body) > SMALL_BODY_BYTES:
             caller.hold(await caller.run(lambda: _growth_in_parsing(body), inline=len(body) <= _QUICKLY_SCANNED_BYTES))
@@ -134,8 +134,8 @@ class Exchange:
     def expect_stream(self, error_event: Callable[[ApiError], bytes], keepalive_event: Callable[[], bytes]) -> None:
         """`error_event` writes a failure that comes after the headers."""
         self._error_event = error_event
-        if self._config.keepalive_seconds:
-            self._keeping_alive = asyncio.create_task(self._keep_alive(self._config.keepalive_seconds, keepalive_event))
+        if self.config.keepalive_seconds:
+            self._keeping_alive = asyncio.create_task(self._keep_alive(self.config.keepalive_seconds, keepalive_event))
 
     async def _keep_alive(self, seconds: float, keepalive_event: Callable[[], bytes]) -> None:
         """A comment sends the headers, so a request gets none while it is queued: it may yet end as a 429."""
