@@ -5,6 +5,8 @@ from tests.support.needs import SMOLLM2
 from tests.support.process import Gateway
 from tests.support.retrieval import MINILM
 from tests.support.scripted import Script, ScriptedEngine
+from tests.support.scripted_host import ScriptedHost
+from tests.support.scripted_llamacpp import ScriptedLlamaCpp
 from tests.support.scripted_pooler import ScriptedPooler
 from tests.support.tgi_server import TgiServer
 from tests.support.vision import SeeingEngine, vision_folder
@@ -15,7 +17,7 @@ _CHATML_WITH_REASONING = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
     "{{ m.content }}<|im_end|>{{ '\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{{ '<think>' if opens else '' }}{% endif %}"
 )
 
 
@@ -24,6 +26,7 @@ class Site:
 
     "agent" has `engine` with an adapter, and a spare replica with other weights and none.
     The files of "broken" fail a check, "idle" is drained, "vectors" embeds, and "eyes" has `seeing`.
+    "pair" has a default, and `engine` beside a replica that agrees. "cpp" has a llama.cpp, and "hosted" has `host`.
     """
 
     def __init__(self, stack, folder):
@@ -58,9 +61,15 @@ class Site:
         idle = {"name": "idle", "backends": [self.engine.backend(name="leaving", drain=True)]}
         self.seeing = stack.enter_context(SeeingEngine(eyes_folder := vision_folder(folder)))
         eyes = {"name": "eyes", "model": str(eyes_folder), "backends": [self.seeing.backend(name="seeing")]}
+        twin = stack.enter_context(ScriptedEngine())
+        backends = [self.engine.backend(name="left"), twin.backend(name="right", tier=1)]
+        pair = {"name": "pair", "defaults": {"temperature": 0.6}, "backends": backends}
+        cpp = {"name": "cpp", "backends": [stack.enter_context(ScriptedLlamaCpp()).backend()]}
+        self.host = stack.enter_context(ScriptedHost())
+        own = (chat, small, agent, broken, vectors, idle, eyes, pair, cpp)
         shared = {"model": SMOLLM2, "routing": {"health_interval_seconds": 1}}
         config = {
-            "models": [shared | model for model in (chat, small, agent, broken, vectors, idle, eyes)],
+            "models": [*(shared | model for model in own), self.host.model(defaults={"seed": 7})],
             "aliases": [
                 {"name": "brief", "to": "agent", "defaults": {"max_reasoning_tokens": 3}},
                 {"name": "safe", "to": "idle", "fallbacks": ["agent"]},
@@ -71,7 +80,7 @@ class Site:
         self.wait_until_settled()
 
     def wait_until_settled(self):
-        self.gateway.wait_for_states("ready", "quarantined", *["ready"] * 4, "draining", "ready")
+        self.gateway.wait_for_states("ready", "quarantined", *["ready"] * 4, "draining", *["ready"] * 4)
 
 
 def _tokenizer_with_fewer_merges(parent):

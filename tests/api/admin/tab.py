@@ -1,5 +1,6 @@
 """A browser tab on the page, used as a person uses it."""
 
+import re
 from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
@@ -54,9 +55,18 @@ class Tab:
     def expect_alert(self, text):
         expect(self.page.get_by_role("alert").filter(has_text=text)).to_be_visible()
 
-    def continue_reply(self):
+    def expect_no_alert(self):
+        expect(self.page.get_by_role("alert").filter(has_text=re.compile("."), visible=True)).to_have_count(0)
+
+    def open(self, option):
+        self.page.locator("summary").get_by_text(option, exact=True).click()
+
+    def attach(self, name, content):
+        self.page.locator("#picture-file").set_input_files({"name": name, "mimeType": "image/png", "buffer": content})
+
+    def continue_reply(self, button="Continue"):
         with self.page.expect_request("**/v1/chat/completions"):
-            self.button("Continue").click()
+            self.button(button).click()
         expect(self.reply).to_have_attribute("aria-busy", "false")
 
     def send(self, text):
@@ -71,11 +81,14 @@ class Tab:
         expect(self.reply).to_have_attribute("aria-busy", "false")
         expect(self.prompt).to_contain_text("Last request to")
 
-    def ids(self, kind=""):
-        return [int(text) for text in self.prompt.locator(f".token{kind} .id").all_text_contents()]
+    def ids(self, kind="", panel=None):
+        return [int(text) for text in (panel or self.prompt).locator(f".token{kind} .id").all_text_contents()]
 
-    def pieces(self, kind=""):
-        return self.prompt.locator(f".token{kind} .piece").all_text_contents()
+    def pieces(self, kind="", panel=None):
+        return (panel or self.prompt).locator(f".token{kind} .piece").all_text_contents()
+
+    def spelt(self, kind="", panel=None):
+        return "".join(self.pieces(kind, panel)).replace("·", " ").replace("\\n", "\n")
 
     def count_requests(self, path):
         return sum(urlsplit(request.url).path == path for request in self.requests)

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.api.admin.site import MARKUP, SMALL_CONTEXT, SMALL_OUTPUT
@@ -17,8 +18,10 @@ def test_a_reply_shows_as_it_comes_and_escape_stops_the_engine(tab, engine):
     tab.send("Count")
     expect(tab.answer).to_have_text("One two")
     assert engine.running == 1
+    tab.page.get_by_role("heading", name="Verbatim Gateway").click()
     tab.page.keyboard.press("Escape")
     expect(tab.reply).to_contain_text("You stopped this reply.")
+    assert tab.spelt(panel=tab.written) == "One two"
     wait_until(lambda: engine.running == 0)
 
     engine.say("Fine.")
@@ -89,7 +92,8 @@ def test_the_models_own_limits_and_the_notices_are_named(tab, site):
     expect(tab.reply).to_contain_text(f"configured_limit The text was cut after {SMALL_OUTPUT} tokens")
     expect(tab.reply).to_contain_text("max_tokens_clamped The token limit was lowered")
     expect(tab.reply).to_contain_text("markers_neutralized This backend takes text")
-    expect(tab.prompt).to_contain_text(f"The backend got {len(site.tgi.encode(site.tgi.last_prompt))} tokens")
+    assert tab.ids() == site.tgi.encode(site.tgi.last_prompt)
+    assert tab.pieces(".from-gateway") == ["U+200B"]
 
     tab.button("Continue").click()
     expect(tab.reply).to_contain_text("context_window The text was cut")
@@ -123,7 +127,7 @@ def test_a_failure_in_a_stream_keeps_the_text_and_shows_the_error(tab, engine, s
 def test_a_stream_that_breaks_off_is_not_shown_as_whole(tab):
     begun = 'data: {"choices": [{"delta": {"content": "One"}, "finish_reason": null}]}\n\n'
     tab.page.route("**/v1/chat/completions", lambda route: route.fulfill(body=begun))
-    tab.chat("Count")
+    tab.send("Count")
     expect(tab.answer).to_have_text("One")
     expect(tab.reply).to_contain_text("The connection closed before the reply ended.")
 
@@ -189,6 +193,7 @@ def test_reasoning_and_a_call_stand_beside_their_tokens_and_the_result_goes_back
     tab.button("Send").click()
     tab.expect_alert("What is under Tools is not JSON")
     tab.button("Example tool").click()
+    tab.expect_no_alert()
     tab.chat("Weather?")
     expect(tab.reply.locator(".reasoning .text")).to_have_text("I need it.")
     expect(tab.reply.locator(".call")).to_have_text('Call of get_weather{"city": "Oslo"}')
@@ -197,14 +202,31 @@ def test_reasoning_and_a_call_stand_beside_their_tokens_and_the_result_goes_back
     expect(tab.prompt.locator(".token").last).to_be_in_viewport()
 
     engine.say("It rains.")
-    tab.set("Result of get_weather", "rain")
-    tab.button("Send results").click()
+    expect(tab.page.get_by_label("Result of get_weather")).to_be_focused()
+    tab.page.keyboard.type("rain\n")
     expect(tab.answer).to_have_text("It rains.")
+    expect(tab.page.locator(".turn.user").last).to_have_text("Result of get_weatherrain")
+    expect(tab.draft).to_be_focused()
     assert call in engine.last_prompt and "<tool_response>\nrain\n</tool_response>" in engine.last_prompt
     expect(tab.button("Send results")).to_have_count(0)
 
 
-def test_a_schema_reaches_the_engine_and_its_cut_reply_offers_what_can_be_done(tab, site):
+def test_enter_leads_through_the_results_of_several_calls(tab, engine):
+    call = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "%s"}}\n</tool_call>'
+    engine.say(f"{call % 'Oslo'}\n{call % 'Rome'}")
+    tab.choose("agent")
+    tab.open("Tools")
+    tab.button("Example tool").click()
+    tab.chat("Weather?")
+    engine.say("Mixed.")
+    tab.page.keyboard.type("rain\n")
+    expect(tab.page.get_by_label("Result of get_weather, call 2")).to_be_focused()
+    tab.page.keyboard.type("sun")
+    tab.continue_reply("Send results")
+    assert re.findall(r"<tool_response>\n(\w+)\n", engine.last_prompt) == ["rain", "sun"]
+
+
+def test_a_schema_reaches_the_engine_and_a_retry_takes_the_place_of_its_cut_reply(tab, site):
     site.tgi.say('{"city": "Oslo"}')
     tab.choose("small")
     tab.page.get_by_text("Schema", exact=True).click()
@@ -215,6 +237,63 @@ def test_a_schema_reaches_the_engine_and_its_cut_reply_offers_what_can_be_done(t
     expect(tab.reply).to_contain_text(re.compile("The JSON was cut.*raise the token limit and ask again"))
     expect(tab.button("Continue")).to_have_count(0)
 
+    tab.set("Token limit", 4)
+    tab.chat("Where?")
+    expect(tab.reply).to_contain_text("cut after 4 tokens")
+    tab.set("Token limit", 40)
+    tab.continue_reply("Ask again")
+    expect(tab.page.locator(".turn .text:visible")).to_have_text(["Where?", '{"city": "Oslo"}'])
+    assert site.tgi.last_prompt.count("Where?") == 1
+
+
+def test_a_loop_offers_a_retry_first_and_a_refused_retry_loses_nothing(tab, engine):
+    engine.say(" round and", ends=False)
+    tab.chat("Go on")
+    expect(tab.reply).to_contain_text("It repeats itself")
+    expect(tab.reply.get_by_role("button")).to_have_text(["Ask again", "Continue"])
+    tab.choose("idle")
+    tab.button("Ask again").click()
+    tab.expect_alert("leaving is draining")
+    expect(tab.answer).to_contain_text("round and round")
+    tab.choose("chat")
+    tab.expect_no_alert()
+
+
+def test_a_reload_keeps_the_chat_its_tokens_and_the_form(tab, engine):
+    engine.say("<think>Hm.</think>One two three")
+    tab.open("System message")
+    tab.set("System message", "Be brief.")
+    tab.chat("Hi")
+    tab.set("Token limit", len(engine.encode("<think>Hm.</think>One two")))
+    tab.chat("Count")
+    tab.draft.fill("Not sent yet")
+    before = tab.page.locator("#turns, .panels").all_text_contents()
+    tab.page.reload()
+    expect(tab.page.locator("#turns, .panels")).to_have_text(before)
+    expect(tab.draft).to_have_value("Not sent yet")
+
+    engine.say(" three", fault="hang", fault_after=1)
+    tab.button("Continue").click()
+    expect(tab.answer).to_have_text("One two three")
+    assert engine.last_prompt.startswith("<|im_start|>system\nBe brief.") and engine.last_prompt.endswith("One two")
+    tab.page.reload()
+    expect(tab.answer).to_have_text("One two three")
+    expect(tab.button("Continue")).to_be_visible()
+
+
+def test_an_empty_box_shows_the_value_that_the_engine_gets(tab, engine):
+    tab.set("Temperature", "")
+    for model, value in (("chat", 1), ("pair", 0.6)):
+        tab.choose(model)
+        expect(tab.page.get_by_label("Temperature")).to_have_attribute("placeholder", str(value))
+        tab.chat(f"Hi, {model}")
+        assert engine.requests[-1]["temperature"] == value
+
+
+def test_a_long_message_is_folded_between_characters(tab):
+    tab.chat("a" * 797 + "👩\u200d🚀 and so on")
+    assert tab.page.locator(".turn.user .text").text_content() == "a" * 797
+
 
 def test_a_notice_that_comes_after_the_stream_began_is_shown(tab, engine):
     engine.script = lambda _: Script("Yes." if "</think>" in engine.last_prompt else "<think>" + "so on and " * 9)
@@ -224,24 +303,50 @@ def test_a_notice_that_comes_after_the_stream_began_is_shown(tab, engine):
     expect(tab.reply).to_contain_text("reasoning_capped The reasoning reached its own limit")
 
 
-def test_a_picture_reaches_a_model_that_sees_and_comes_back_from_one_that_does_not(tab, site):
-    def attach(name, content):
-        tab.page.locator("#picture-file").set_input_files({"name": name, "mimeType": "image/png", "buffer": content})
+def test_a_file_that_the_gateway_would_refuse_is_named(tab):
+    tab.choose("eyes")
+    for name, content, words in (
+        ("notes.png", b"text", "is not a picture that can be read."),
+        ("old.bmp", picture(kind="BMP"), "is not a picture that can be read. Save it as a PNG"),
+        ("photo.jpg", picture(kind="JPEG").ljust(7 * 10**6), "has 7 MB, and the limit is 6.2 MB. Scale it down"),
+    ):
+        tab.attach(name, content)
+        tab.expect_alert(f"{name} {words}")
+    expect(tab.page.locator("#pictures")).to_be_empty()
 
-    attach("notes.png", b"text")
-    tab.expect_alert("notes.png is not a picture that can be read.")
-    attach("blue.png", picture((16, 16), "blue"))
-    tab.button("Remove the picture").click()
-    attach("red.png", picture((64, 32), "red"))
-    expect(tab.button("Remove the picture")).to_be_visible()
+    tab.attach("moving.gif", picture(kind="GIF", save_all=True, append_images=[Image.new("RGB", (64, 32), "blue")]))
+    expect(tab.button("Remove moving.gif")).to_be_visible()
+    tab.expect_no_alert()
     tab.send("What is it?")
-    tab.expect_alert(re.compile("this model.* image"))
-    expect(tab.draft).to_have_value("What is it?")
+    tab.expect_alert("moving.gif: is animated")
+    tab.button("Remove moving.gif").click()
+    tab.expect_no_alert()
+
+
+def test_a_dropped_picture_reaches_a_model_that_sees_and_is_named_for_one_that_does_not(tab, site):
+    transfer = tab.page.evaluate_handle(
+        """(bytes) => {
+          const transfer = new DataTransfer();
+          transfer.items.add(new File([new Uint8Array(bytes)], "red.png", { type: "image/png" }));
+          return transfer;
+        }""",
+        list(picture((64, 32), "red")),
+    )
+    tab.page.locator("#transcript").dispatch_event("drop", {"dataTransfer": transfer})
+    tab.expect_alert("chat takes no pictures, so it cannot get red.png. Remove it, or choose eyes.")
+    tab.draft.fill("What is it?")
+    tab.button("Send").click()
 
     tab.choose("eyes")
+    tab.expect_no_alert()
     tab.chat("What is it?")
+    assert tab.count_requests("/v1/chat/completions") == 1
     assert [(each.size, each.getpixel((0, 0))) for each in site.seeing.last_images] == [((64, 32), (255, 0, 0))]
     assert SHOWN in "".join(tab.pieces()) and tab.ids() == site.seeing.requests[-1]["prompt"]
     expect(tab.prompt).to_contain_text("The engine expands it, which adds 8 tokens.")
     expect(tab.page.locator(".turn.user").get_by_role("img")).to_be_visible()
-    expect(tab.button("Remove the picture")).to_have_count(0)
+    expect(tab.button("Remove red.png")).to_have_count(0)
+    tab.choose("chat")
+    tab.expect_alert("cannot get red.png. Start a new chat, or choose eyes.")
+    tab.button("New chat").click()
+    tab.expect_no_alert()

@@ -41,7 +41,7 @@ def assert_legible(page):
 
 
 def test_both_views_fit_a_small_window_with_enough_contrast_in_light_and_dark(open_tab, site, engine):
-    tab = open_tab(f"{site.gateway.url}/ui", viewport={"width": 360, "height": 640})
+    tab = open_tab(f"{site.gateway.url}/ui", viewport={"width": 380, "height": 740})
     expect(tab.button("Send")).to_be_in_viewport(ratio=1)
     engine.say("unbroken", ends=False)
     tab.set("Token limit", 40)
@@ -49,8 +49,11 @@ def test_both_views_fit_a_small_window_with_enough_contrast_in_light_and_dark(op
     expect(tab.button("Continue")).to_be_in_viewport()
     expect(tab.button("Send")).to_be_in_viewport(ratio=1)
     for option in ("System message", "Tools", "Schema"):
-        tab.page.get_by_text(option, exact=True).click()
+        tab.open(option)
+        assert tab.page.locator("#transcript").bounding_box()["height"] > 10 * 21  # ten lines
     assert tab.page.locator("main").evaluate("main => main.scrollTop") == 0
+    expect(tab.button("Send")).to_be_in_viewport(ratio=1)
+    tab.page.set_viewport_size({"width": 360, "height": 640})
     expect(tab.button("Send")).to_be_in_viewport(ratio=1)
     assert_legible(tab.page)
     tab.page.get_by_role("link", name="Fleet").click()

@@ -1,8 +1,9 @@
 // The gateway's public routes.
 
-import { askForKey, currentKey } from "./key.js";
+import { currentKey, noteAnswer } from "./key.js";
 
 const ROOT = new URL("..", import.meta.url);
+const PATIENCE_MS = 10_000;
 
 class GatewayError extends Error {
   constructor({ message, code, param }, response) {
@@ -25,9 +26,9 @@ async function request(path, { body, signal } = {}) {
   }).catch(() => {
     throw new GatewayError({ message: "The gateway does not answer." });
   });
+  const answer = response.ok ? null : await response.json().catch(() => null); // a proxy's error is not JSON
+  if (key === currentKey()) noteAnswer(response, answer?.error);
   if (response.ok) return response;
-  if (response.status === 401 && key === currentKey()) askForKey();
-  const answer = await response.json().catch(() => null); // a proxy's error is not JSON
   throw new GatewayError(answer?.error ?? { message: `The answer was HTTP ${response.status}.` }, response);
 }
 
@@ -40,25 +41,25 @@ const describe = (headers) => ({
 
 export const listModels = async () => (await (await request("v1/models")).json()).data;
 
-export const fleetStatus = async (signal) => (await request("admin/status", { signal })).json();
+export const fleetStatus = async () =>
+  (await request("admin/status?keys=true", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
 
-async function spell(path, body, signal) {
-  const response = await request(path, { body: { ...body, return_token_strs: true }, signal });
-  return { ...body, ...(await response.json()), ...describe(response.headers) };
+/** The status of /readyz, or 0 if there is no answer. */
+export const readiness = () =>
+  fetch(new URL("readyz", ROOT), { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) }).then(
+    (response) => response.status,
+    () => 0,
+  );
+
+export async function tokenize(parameters, signal) {
+  const response = await request("tokenize", { body: { ...parameters, return_token_strs: true }, signal });
+  return { ...(await response.json()), ...describe(response.headers) };
 }
-
-export const tokenize = (conversation, signal) => spell("tokenize", conversation, signal);
-
-export const detokenize = (model, tokens, signal) => spell("detokenize", { model, tokens }, signal);
 
 /** Yields the reply's chunks. Before them, and whenever a header changes, it yields {about}. */
 export async function* streamChat(parameters, signal) {
-  const body = { ...parameters, stream: true, stream_options: { include_usage: true } };
-  const ask = (changes) => request("v1/chat/completions", { body: { ...body, ...changes }, signal });
-  const response = await ask().catch((error) => {
-    if (error.param !== "return_token_ids") throw error;
-    return ask({ return_token_ids: false }); // llama.cpp cannot, and the reply matters more than its tokens
-  });
+  const body = { ...parameters, stream: true, stream_options: { include_usage: true }, return_token_strs: true };
+  const response = await request("v1/chat/completions", { body, signal });
   const headers = new Headers(response.headers);
   yield { about: describe(headers) };
   for await (const line of linesOf(response)) {

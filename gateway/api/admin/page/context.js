@@ -3,12 +3,15 @@
 import { h, setShare } from "./dom.js";
 import { count, number } from "./words.js";
 
-/** `written` is undefined until the reply has ended. Until then, the bar shows the limit in its place. */
-export function contextBar(length, prompt, written, limit) {
+/**
+ * `most` is the longest prompt that leaves room for a reply.
+ * `written` is undefined until the reply has ended. Until then, the bar shows the limit in its place.
+ */
+export function contextBar({ length, most, prompt, written, limit, isContinued }) {
   const used = prompt + (written ?? 0);
-  if (!length) return h("p", `${count(used, "token")}. No replica has reported its context length yet.`);
+  if (!length) return h("p", `${count(used, "token")}. The context length is not known.`);
   const parts = [["for-prompt", "Prompt", prompt]];
-  if (written !== undefined) parts.push(["for-reply", "Reply", written]);
+  if (written !== undefined) parts.push(["for-reply", isContinued ? "Continuation" : "Reply", written]);
   else if (limit) parts.push(["for-limit", "Limit", limit]);
 
   const total = `${number(used)} of ${count(length, "token")}`;
@@ -20,13 +23,13 @@ export function contextBar(length, prompt, written, limit) {
     "aria-valuetext": total,
   };
   const segments = parts.map(([kind, , tokens]) => setShare(h(`span.${kind}`), tokens / length));
-  const isOver = prompt > length;
+  const excess = prompt - (most ?? length - 1);
   return [
-    h(isOver ? "div.bar.over" : "div.bar", meter, segments),
+    h(excess > 0 ? "div.bar.over" : "div.bar", meter, segments),
     h(
       "p",
       parts.map(([kind, label, tokens]) => h("span", h(`i.${kind}`), `${label} ${number(tokens)}`)),
-      h("span.total", total, isOver && h("strong", `, ${number(prompt - length)} too many`)),
+      h("span.total", total, excess > 0 && h("strong", `, ${number(excess)} too many for a prompt`)),
     ),
   ];
 }

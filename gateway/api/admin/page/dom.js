@@ -26,12 +26,21 @@ export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
-/** Likewise for an alert, which may be null. */
-export function setAlert(element, child) {
+/** Likewise for a child, which may be null. */
+export function fillIfChanged(element, child) {
   if (element.textContent !== (child?.textContent ?? "")) fill(element, child);
 }
 
 export const button = (label, click, attributes) => h("button", { type: "button", click, ...attributes }, label);
+
+/** Shift+Enter still adds a line, and Enter still ends a composition. */
+export function onEnter(field, act) {
+  field.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    act();
+  });
+}
 
 export const forScreenReaders = (text) => h("span.unseen", text);
 

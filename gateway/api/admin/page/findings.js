@@ -12,6 +12,8 @@ const TONES = {
   warning: "warn",
   accepted: "warn",
   draining: "warn",
+  spent: "warn",
+  expired: "bad",
   failed: "bad",
   down: "bad",
   quarantined: "bad",

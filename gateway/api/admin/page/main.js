@@ -2,9 +2,10 @@
 
 import { byId } from "./dom.js";
 import { watchFleet } from "./fleet.js";
-import { startKeyForm } from "./key.js";
+import { startKeyForm, stopAsking } from "./key.js";
 import { loadModels } from "./models.js";
-import { startTry } from "./try.js";
+import { setProblem } from "./problems.js";
+import { forgetChat, startTry } from "./try.js";
 
 function showView() {
   const current = location.hash === "#fleet" ? "fleet" : "try";
@@ -13,6 +14,7 @@ function showView() {
     byId(`${view}-link`).ariaCurrent = view === current ? "page" : null;
   }
   document.title = `${byId(`${current}-link`).textContent} · Verbatim Gateway`;
+  stopAsking("fleet");
   refresh();
 }
 
@@ -25,7 +27,13 @@ function watchFleetIfSeen() {
   watchFleet(!byId("fleet-view").hidden && !document.hidden);
 }
 
-startKeyForm(refresh);
+startKeyForm({
+  onChange() {
+    setProblem("request", null);
+    refresh();
+  },
+  onForget: forgetChat,
+});
 startTry();
 addEventListener("hashchange", showView);
 document.addEventListener("visibilitychange", watchFleetIfSeen);

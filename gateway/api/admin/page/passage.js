@@ -1,14 +1,15 @@
-// What one model wrote of a reply: its reasoning, its text and its calls, under its name.
+// What one model wrote of a reply: its reasoning, its text, its calls and their tokens, under its name.
 
-import { fill, h } from "./dom.js";
+import { fill, h, onEnter } from "./dom.js";
 import { count } from "./words.js";
 
 export class Passage {
-  model = null; // that wrote it, once the gateway has said
   text = new Text();
   reasoning = new Text();
   calls = [];
-  tokens = 0;
+  facts = {}; // of the latest request
+  tokens = 0; // in all requests. Null if some were never counted
+  tokenized = { tokens: [], token_strs: [], joined_texts: [], origins: [], control_ids: [] };
   #reasoningBlock = h(
     "details.reasoning",
     { open: true, hidden: true },
@@ -17,6 +18,7 @@ export class Passage {
   );
   #name = h("h3");
   #facts = h("p.facts");
+  #onResult;
   element = h(
     "section.passage",
     h("header", this.#name, this.#facts),
@@ -24,22 +26,48 @@ export class Passage {
     h("div.text.answer", { dir: "auto" }, this.text),
   );
 
+  /** `saved` is what `toJSON` gave. */
+  constructor(onResult, saved) {
+    this.#onResult = onResult;
+    if (!saved) return;
+    this.add(saved);
+    this.tokens = saved.tokens;
+    this.calls.forEach((call, at) => (call.result.value = saved.results[at]));
+    this.showFacts(saved.facts);
+  }
+
+  toJSON() {
+    const calls = this.calls.map((call, index) => ({ index, ...call.inMessage }));
+    const delta = { content: this.text.data, reasoning_content: this.reasoning.data, tool_calls: calls };
+    const { tokenized, tokens, facts } = this;
+    return { delta, tokenized, tokens, facts, results: this.calls.map((call) => call.result.value) };
+  }
+
   get isEmpty() {
     return !this.text.length && !this.reasoning.length && !this.calls.length;
   }
 
-  add({ content = "", reasoning_content: reasoning = "", tool_calls: calls = [] }) {
+  add({ delta: { content = "", reasoning_content: reasoning = "", tool_calls: calls = [] }, tokenized }) {
     this.text.appendData(content);
     this.reasoning.appendData(reasoning);
     if (reasoning) this.#reasoningBlock.hidden = false;
     for (const { index, id, function: called } of calls) {
-      if (id) this.element.append((this.calls[index] = new Call(id, called.name)).element);
+      if (id) this.#addCall(index, new Call(id, called.name, this.#onResult));
       this.calls[index].arguments.appendData(called.arguments);
+    }
+    for (const [name, list] of Object.entries(this.tokenized)) {
+      for (const each of tokenized?.[name] ?? []) list.push(each);
     }
   }
 
-  showFacts({ asked, model = asked, backend, requestId, usage, finishReason }) {
-    const facts = [backend, usage && this.tokens && count(this.tokens, "token"), finishReason];
+  #addCall(index, call) {
+    this.element.append((this.calls[index] = call).element);
+    this.calls.forEach((each, at) => each.setNumber(this.calls.length > 1 && at + 1));
+  }
+
+  showFacts({ asked, model = asked, backend, requestId, finishReason }) {
+    this.facts = { asked, model, backend, requestId, finishReason };
+    const facts = [backend, finishReason && this.tokens && count(this.tokens, "token"), finishReason];
     fill(this.#name, model === asked ? model : `${model}, for ${asked}`);
     fill(this.#facts, facts.filter(Boolean).join(" · "), requestId && h("code", { title: "x-request-id" }, requestId));
   }
@@ -47,12 +75,19 @@ export class Passage {
 
 class Call {
   arguments = new Text();
+  result = h("textarea", { rows: 1, dir: "auto", hidden: true });
+  #title = h("h4");
 
-  constructor(id, name) {
+  constructor(id, name, onResult) {
     Object.assign(this, { id, name });
-    const label = `Result of ${name}`;
-    this.result = h("textarea", { rows: 1, dir: "auto", "aria-label": label, placeholder: label, hidden: true });
-    this.element = h("div.call", h("h4", "Call of ", h("code", name)), h("div.text", this.arguments), this.result);
+    onEnter(this.result, () => onResult(this));
+    this.element = h("div.call", this.#title, h("div.text", this.arguments), this.result);
+  }
+
+  /** Several calls of one reply may have the same name. */
+  setNumber(number) {
+    fill(this.#title, number ? `Call ${number} of ` : "Call of ", h("code", this.name));
+    this.result.ariaLabel = this.result.placeholder = `Result of ${this.name}${number ? `, call ${number}` : ""}`;
   }
 
   get inMessage() {
@@ -60,6 +95,6 @@ class Call {
   }
 
   get resultMessage() {
-    return { role: "tool", tool_call_id: this.id, content: this.result.value };
+    return { role: "tool", tool_call_id: this.id, content: this.result.value, label: this.result.ariaLabel };
   }
 }

@@ -2,7 +2,7 @@
 
 import { h, setShare, setText } from "./dom.js";
 import { badge, findingList, tally } from "./findings.js";
-import { traits } from "./traits.js";
+import { defaultsOf, terms, traits } from "./traits.js";
 import { number, withCode } from "./words.js";
 
 const DRAINING = "It is set to drain, so it gets no new requests. It can be stopped once its load is 0 on every gateway.";
@@ -12,9 +12,24 @@ const failure = (findings) => findings.find((finding) => finding.status === "fai
 
 export function modelSection(model) {
   const task = TASKS[model.task] && badge(TASKS[model.task]);
-  const header = h("header", h("h2", model.name), task, h("code", model.model), h("span.queued"));
+  const header = h("header", h("h2", model.name), task, h("code", model.model), h("span.aside.queued"));
   const replicas = model.replicas.map((replica) => replicaRow(model, replica));
   return h("section.served", header, !replicas.length && whyNoReplica(model), traits(model), filesRow(model), replicas);
+}
+
+export function hostedSection({ name, task, model, url, defaults }) {
+  const marks = [badge("hosted"), TASKS[task] && badge(TASKS[task])];
+  const header = h("header", h("h2", name), marks, h("code", model), h("span.aside.queued"));
+  const about = [
+    ["Host", h("code", url)],
+    ["Defaults", defaultsOf(defaults)],
+    ["Checks", "None. The gateway cannot see a hosted model's tokens."],
+  ];
+  return h("section.served", header, terms(about));
+}
+
+export function showHostedLoad(section, model) {
+  setText(section.querySelector(".queued"), `${number(model.in_flight)} in flight`);
 }
 
 function whyNoReplica({ findings }) {

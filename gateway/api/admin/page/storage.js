@@ -10,5 +10,10 @@ function withStorage(use) {
 
 export const recall = (name) => withStorage((storage) => storage.getItem(name));
 
+/** Gives whether it was kept. */
 export const remember = (name, value) =>
-  withStorage((storage) => (value ? storage.setItem(name, value) : storage.removeItem(name)));
+  withStorage((storage) => {
+    if (value) storage.setItem(name, value);
+    else storage.removeItem(name);
+    return true;
+  });

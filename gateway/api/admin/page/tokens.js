@@ -1,15 +1,14 @@
-// A prompt or a reply as coloured tokens, a page at a time: a browser stalls on a hundred thousand elements.
+// A prompt or a reply as tokens, coloured by their origins. It has pages, since a browser stalls on 100,000 elements.
 
 import { button, fill, forScreenReaders, h } from "./dom.js";
-import { findLookalikes } from "./lookalikes.js";
 import { visible } from "./visible.js";
 import { count, number } from "./words.js";
 
 const PAGE = 500;
-const TINTS = 5;
+const ORIGINS = { user: "Yours", template: "The template's", model: "The model's", gateway: "The gateway's" };
 
 export class TokenList {
-  #spelt; // as /tokenize gives it
+  #tokenized; // as `return_token_strs` gives it
   #kinds; // for each position: "control", "lookalike" or "plain"
   #first = 0; // the position at which the page begins
   #found = -1; // the position to which the legend last led
@@ -46,33 +45,31 @@ export class TokenList {
   }
 
   clear(words) {
+    this.#tokenized = null;
     this.#footer.hidden = true;
     fill(this.#scroller, h("p.empty", words));
   }
 
-  show(spelt) {
-    const isPrompt = this.#isPrompt;
-    const controlIds = new Set(spelt.control_ids);
-    const kinds = spelt.tokens.map((id) => (controlIds.has(id) ? "control" : "plain"));
-    [this.#spelt, this.#kinds, this.#found] = [spelt, kinds, -1];
-    if (isPrompt) this.#markLookalikes();
-    this.#pager.hidden = kinds.length <= PAGE;
-    this.#footer.hidden = !isPrompt && this.#pager.hidden;
-    this.#turnTo(isPrompt ? Infinity : 0); // what is new in a prompt is at its end
-    if (isPrompt) this.#scroller.scrollTop = this.#scroller.scrollHeight;
-  }
-
-  #markLookalikes() {
-    const kinds = this.#kinds;
-    const controls = [...kinds.keys()].filter((at) => kinds[at] === "control");
-    const lookalikes = findLookalikes(this.#spelt.token_texts, (at) => kinds[at] === "control");
-    for (const [first, last] of lookalikes) kinds.fill("lookalike", first, last + 1);
-    const starts = lookalikes.map(([first]) => first);
+  show(tokenized) {
+    if (tokenized === this.#tokenized && this.#isPrompt) return; // the reader keeps their place
+    const { tokens, control_ids: controlIds, typed_markers: typed = [], origins } = tokenized;
+    const controls = new Set(controlIds);
+    const kinds = tokens.map((id) => (controls.has(id) ? "control" : "plain"));
+    for (const [start, end] of typed) kinds.fill("lookalike", start, end);
+    [this.#tokenized, this.#kinds, this.#found] = [tokenized, kinds, -1];
+    const where = (isStart) => [...tokens.keys()].filter(isStart);
+    const runsOf = (origin) => where((at) => origins[at] === origin && origins[at - 1] !== origin);
+    const controlsAt = where((at) => kinds[at] === "control");
     fill(
       this.#legend,
-      this.#finder("control", count(controls.length, "control token"), controls),
-      this.#finder("lookalike", `${count(starts.length, "look-alike")}, sent as text`, starts),
+      Object.entries(ORIGINS).map(([origin, label]) => this.#finder(`from-${origin}`, label, runsOf(origin))),
+      this.#finder("control", count(controlsAt.length, "control token"), controlsAt),
+      this.#finder("lookalike", `${count(typed.length, "look-alike")}, sent as text`, typed.map(([start]) => start)),
     );
+    this.#pager.hidden = tokens.length <= PAGE;
+    this.#footer.hidden = false;
+    this.#turnTo(this.#isPrompt ? Infinity : 0); // what is new in a prompt is at its end
+    if (this.#isPrompt) this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 
   #finder(kind, label, positions) {
@@ -88,7 +85,7 @@ export class TokenList {
   }
 
   #turnTo(position) {
-    const texts = this.#spelt.joined_texts;
+    const texts = this.#tokenized.joined_texts;
     const first = (this.#first = Math.max(0, Math.min(position, texts.length - PAGE)));
     const end = Math.min(first + PAGE, texts.length);
     const runs = []; // of the positions of tokens that share a character
@@ -96,19 +93,21 @@ export class TokenList {
       if (at === first || texts[at] !== null) runs.push([]);
       runs.at(-1).push(at);
     }
-    fill(this.#scroller, h("div", { role: "list" }, runs.map((run, place) => this.#token(run, place))));
+    fill(this.#scroller, h("div", { role: "list" }, runs.map((run) => this.#token(run))));
     fill(this.#range, `${number(first + 1)}–${number(end)} of ${number(texts.length)}`);
     this.#scroller.scrollTop = 0;
   }
 
-  #token(run, place) {
-    const { tokens, token_strs: pieces, joined_texts: texts } = this.#spelt;
-    const kind = this.#kinds[run[0]];
+  #token(run) {
+    const { tokens, token_strs: pieces, joined_texts: texts, origins } = this.#tokenized;
+    const [kind, origin] = [this.#kinds[run[0]], origins[run[0]]];
     // A page may begin inside a character.
     const text = texts[run[0]] ?? texts.findLast((each, at) => at < run[0] && each !== null);
+    const title = [ORIGINS[origin], ...run.map((at) => `Position ${at}, piece ${pieces[at]}`)].join("\n");
     const token = h(
-      `span.token.${kind === "plain" ? `tint-${place % TINTS}` : kind}`,
-      { role: "listitem", title: run.map((at) => `Position ${at}, piece ${pieces[at]}`).join("\n") },
+      `span.token.${kind}.from-${origin}`,
+      { role: "listitem", title },
+      origin !== origins[run[0] - 1] && forScreenReaders(`${ORIGINS[origin]}: `),
       kind !== "plain" && forScreenReaders(kind === "control" ? "control token " : "look-alike "),
       h("span.piece", visible(text)),
       h("span.ids", run.map((at) => h("span.id", tokens[at]))),

@@ -3,7 +3,7 @@
 import { button, byId, fill, h } from "./dom.js";
 import { thumbnail } from "./pictures.js";
 import { Reply } from "./reply.js";
-import { count } from "./words.js";
+import { beginning, count } from "./words.js";
 
 const FOLDED_CHARACTERS = 800;
 const NEAR_END_PIXELS = 40;
@@ -12,8 +12,11 @@ export class Transcript {
   #exchanges = [];
   #turns = byId("turns");
   #followsEnd = true;
+  #actions;
 
-  constructor() {
+  /** `actions` are what a reply's buttons do. */
+  constructor(actions) {
+    this.#actions = actions;
     const scroller = byId("transcript");
     let lastTop = 0;
     scroller.addEventListener("scroll", () => {
@@ -29,27 +32,42 @@ export class Transcript {
     observer.observe(scroller);
   }
 
+  /** Only the last prompt is ever shown, and each has all that came before it. */
+  toJSON() {
+    return this.#exchanges.map(({ messages, reply }) => {
+      const prompt = reply === this.last.reply ? reply.request.prompt : undefined;
+      return { messages, reply: { ...reply.toJSON(), request: { ...reply.request, prompt } } };
+    });
+  }
+
   get messages() {
     return this.#exchanges.flatMap(({ messages, reply }) => [...messages, reply.message]);
   }
 
-  /** `messages` are the user's one, or the results of calls. */
-  addExchange(messages, actions) {
-    this.#exchanges.at(-1)?.reply.offerActions(false);
-    const reply = new Reply(actions);
-    const element = h("div", messages.map(userTurn), reply.element);
-    this.#exchanges.push({ messages, reply, element });
-    this.#turns.append(element);
-    this.#followsEnd = true;
+  get last() {
+    return this.#exchanges.at(-1);
+  }
+
+  /** `messages` are the user's one, or the results of calls. `saved` is a reply, as `toJSON` gave it. */
+  add(messages, saved) {
+    const reply = new Reply(this.#actions, saved);
+    this.push({ messages, reply, element: h("div", messages.map(userTurn), reply.element) });
     return reply;
   }
 
-  /** False if the chat was cleared in the meantime. */
-  removeExchange(reply) {
-    if (this.#exchanges.at(-1)?.reply !== reply) return false;
-    this.#exchanges.pop().element.remove();
-    this.#exchanges.at(-1)?.reply.offerActions(true);
-    return true;
+  push(exchange) {
+    this.last?.reply.offerActions(false);
+    delete this.#exchanges.at(-2)?.reply.request.prompt;
+    this.#exchanges.push(exchange);
+    this.#turns.append(exchange.element);
+    this.#followsEnd = true;
+  }
+
+  pop() {
+    const exchange = this.#exchanges.pop();
+    exchange.element.remove();
+    this.last?.reply.offerActions(true);
+    return exchange;
   }
 
   clear() {
@@ -58,19 +76,16 @@ export class Transcript {
   }
 }
 
-function userTurn({ role, content }) {
-  const parts = Array.isArray(content) ? content : [{ text: content }];
-  const text = parts.map((part) => part.text ?? "").join("");
-  const pictures = parts.filter((part) => part.image_url).map((part) => thumbnail(part.image_url.url));
-  const beginning = text.slice(0, FOLDED_CHARACTERS);
-  const body = h("div.text", { dir: "auto" }, beginning);
+function userTurn({ content: text, pictures = [], label = "You" }) {
+  const folded = beginning(text, FOLDED_CHARACTERS);
+  const body = h("div.text", { dir: "auto" }, folded);
   let isFolded = true;
-  const unfold = `Show all ${count(text.length, "character")}`;
+  const unfold = `Show all ${count([...text].length, "character")}`;
   const toggle = button(unfold, () => {
     isFolded = !isFolded;
-    fill(body, isFolded ? beginning : text);
+    fill(body, isFolded ? folded : text);
     fill(toggle, isFolded ? unfold : "Show the beginning only");
   });
-  const header = h("header", h("h3", role === "tool" ? "The tool's result" : "You"));
-  return h("article.turn.user", header, h("div.pictures", pictures), text && body, beginning !== text && toggle);
+  const head = [h("header", h("h3", label)), h("div.pictures", pictures.map(thumbnail))];
+  return h("article.turn.user", head, text && body, folded !== text && toggle);
 }

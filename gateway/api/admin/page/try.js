@@ -1,150 +1,176 @@
 // The Try view: turns the form into requests, and hands the answers to the transcript and the panels of tokens.
 
 import { streamChat } from "./api.js";
-import { byId, fill } from "./dom.js";
-import { cardOf, loadModels, showProblem } from "./models.js";
-import { systemMessages, toolsAndSchema } from "./options.js";
-import { pictures, setPictures } from "./pictures.js";
-import { PromptPanel } from "./prompt.js";
+import { byId, fill, onEnter } from "./dom.js";
+import { asSent, withFileName } from "./messages.js";
+import { chosenCard, confirmModel, loadModels, startModels } from "./models.js";
+import { fieldValues, sampling, setFieldValues, showDefaults, systemMessages, toolsAndSchema } from "./options.js";
+import { clearPanels, showPreview, showPrompt, showWritten } from "./panels.js";
+import { checkPictures, pictures, setPictures, startPictures } from "./pictures.js";
+import { setProblem } from "./problems.js";
+import { saveChat, savedChat } from "./saved.js";
 import { Transcript } from "./transcript.js";
-import { WrittenPanel } from "./written.js";
 
-// Each makes way for another when it is pressed.
-const FLEETING_BUTTONS = "#send, #stop, .ending button";
+// Each makes way for another when it is used.
+const FLEETING = "#send, #stop, .ending button, .call textarea";
 const [view, form, draft, model] = ["try-view", "composer", "draft", "model"].map(byId);
-const transcript = new Transcript();
-const promptPanel = new PromptPanel();
-const writtenPanel = new WrittenPanel();
+const transcript = new Transcript({ continueReply, askAgain, sendResults });
 let generation = null; // the AbortController of the reply that is being written
 
 export function startTry() {
+  startPictures(() => transcript.messages.flatMap((message) => message.pictures ?? []));
+  startModels(() => {
+    showDefaults(chosenCard()?.defaults);
+    checkPictures();
+  });
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     send();
   });
-  draft.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    form.requestSubmit();
+  onEnter(draft, () => form.requestSubmit());
+  document.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !event.isComposing && !event.defaultPrevented && !view.hidden) generation?.abort();
   });
-  view.addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && !event.isComposing) generation?.abort();
-  });
+  view.addEventListener("input", () => setProblem("request", null)); // it was about another request
   view.addEventListener("click", ignoreSecondClick, { capture: true });
   byId("stop").addEventListener("click", () => generation?.abort());
   byId("preview").addEventListener("click", preview);
-  byId("new-chat").addEventListener("click", newChat);
+  byId("new-chat").addEventListener("click", () => {
+    newChat();
+    draft.focus();
+  });
   byId("example").addEventListener("click", (event) => {
     draft.value = event.target.textContent;
     draft.focus();
     preview();
   });
+  addEventListener("pagehide", save);
+  restore(savedChat());
+}
+
+function save() {
+  saveChat({ transcript, fields: fieldValues(), pictures: pictures() });
+}
+
+function restore(saved) {
+  if (!saved) return;
+  for (const { messages, reply } of saved.transcript) transcript.add(messages, reply);
+  setFieldValues(saved.fields);
+  setPictures(saved.pictures);
+  if (transcript.last?.reply.isEmpty) putBack(transcript.pop().messages[0]);
+  if (!transcript.last) return;
+  showPrompt(transcript.last.reply.request);
+  showWritten(transcript.last.reply);
 }
 
 /** The second half of a double click would land on the button that has taken the place. */
 function ignoreSecondClick(event) {
-  if (event.detail < 2 || !event.target.matches(FLEETING_BUTTONS)) return;
+  if (event.detail < 2 || !event.target.matches(`button:is(${FLEETING})`)) return;
   event.preventDefault();
   event.stopPropagation();
 }
 
-const numberIn = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
-
-/** The request's model, tools and schema. Null if the form is not ready, and then the page says why. */
+/** A request's parameters but its messages. Null if the form is not ready, and then the page says why. */
 async function settings() {
   if (!model.value) await loadModels();
-  if (!model.value || !form.reportValidity()) return null;
-  try {
-    return { model: model.value, ...toolsAndSchema() };
-  } catch (error) {
-    showProblem(error);
-    return null;
-  }
+  if (!model.value || !form.reportValidity() || !checkPictures()) return null;
+  const options = toolsAndSchema({ leadsToFault: true });
+  return options && { model: model.value, ...options, ...sampling() };
 }
 
 const withHistory = (request, more) => ({ ...request, messages: [...systemMessages(), ...transcript.messages, ...more] });
 
-function draftMessage() {
-  const parts = pictures().map((url) => ({ type: "image_url", image_url: { url } }));
-  return { role: "user", content: parts.length ? [...parts, { type: "text", text: draft.value }] : draft.value };
-}
+const draftMessage = () => ({ role: "user", content: draft.value, pictures: pictures() });
 
 // On request only: /tokenize counts against a key's requests a minute.
 async function preview() {
   const request = await settings();
-  if (!request) return;
-  writtenPanel.clear();
-  promptPanel.show(withHistory(request, [draftMessage()]), numberIn("limit"), "Preview for");
+  if (request) showPreview(withHistory(request, [draftMessage()]));
 }
 
 async function send() {
   const request = await settings();
-  const [text, urls, message] = [draft.value, pictures(), draftMessage()];
-  if (!request || generation || !(text || urls.length)) return;
+  const message = draftMessage();
+  if (!request || generation || !(message.content || message.pictures.length)) return;
   draft.value = "";
   setPictures([]);
-  if (await exchange(request, [message])) return;
-  // Nothing was written, so the message goes back to where it can be changed and sent again.
-  draft.value = [text, draft.value].filter(Boolean).join("\n");
-  setPictures([...urls, ...pictures()]);
+  const { messages, reply } = transcript.last ?? {};
+  const isRetry = reply?.isBroken && JSON.stringify(messages) === JSON.stringify([message]);
+  if (!(await exchange(request, [message], isRetry))) putBack(message);
+}
+
+/** To where it can be changed and sent again. A call's result is still in its own box. */
+function putBack({ role, content, pictures: its }) {
+  if (role !== "user") return;
+  draft.value = [content, draft.value].filter(Boolean).join("\n");
+  setPictures([...its, ...pictures()]);
 }
 
 async function sendResults(messages) {
   const request = await settings();
-  // A model that must call could never answer.
-  if (request && !generation) await exchange({ ...request, tool_choice: undefined }, messages);
+  if (request && !generation) await exchange(request, messages);
 }
 
-/** False if nothing was written, so that the messages were taken back. */
-async function exchange(request, messages) {
-  const whole = withHistory(request, messages);
-  const reply = transcript.addExchange(messages, { onContinue: continueReply, onResults: sendResults });
+async function askAgain() {
+  const request = await settings();
+  if (request && !generation) await exchange(request, transcript.last.messages, true);
+}
+
+/** False if nothing was written, so that the conversation is as it was. A retry takes the last exchange's place. */
+async function exchange(request, messages, isRetry = false) {
+  if (document.activeElement.matches(FLEETING)) draft.focus({ preventScroll: true });
+  const replaced = isRetry && transcript.pop();
+  const mayAnswer = messages[0].role === "tool" && { tool_choice: undefined }; // one that must call never could
+  const whole = withHistory({ ...request, ...mayAnswer }, messages);
+  const reply = transcript.add(messages);
   await generate(whole, reply);
-  if (!reply.isEmpty || !transcript.removeExchange(reply)) return true;
-  showProblem(reply.error);
+  if (!reply.isEmpty || transcript.last?.reply !== reply) return true;
+  transcript.pop();
+  if (replaced) transcript.push(replaced);
+  const { error } = reply.request.outcome;
+  setProblem("request", error);
+  if (error?.code === "model_not_found") loadModels();
   return false;
 }
 
 async function continueReply(reply) {
   const request = await settings();
   if (!request || generation) return;
-  const { model: name, tools } = request; // no grammar can begin in the middle of a reply
-  const rest = { model: name, tools, continue_final_message: true, unfinished_ids: reply.unfinishedIdsFor(name) };
-  await generate(withHistory(rest, []), reply);
+  const noGrammar = { tool_choice: undefined, response_format: undefined }; // none can begin in the middle of a reply
+  const rest = { ...request, ...noGrammar, continue_final_message: true };
+  await generate(withHistory({ ...rest, unfinished_ids: reply.unfinishedIdsFor(request.model) }, []), reply);
 }
 
 async function generate(request, reply) {
   const { signal } = (generation = new AbortController());
-  const [limit, wantsIds] = [numberIn("limit"), byId("reply-tokens").checked];
-  const sampling = { max_tokens: limit, temperature: numberIn("temperature"), return_token_ids: wantsIds };
   showBusy(true);
-  showProblem(null);
+  confirmModel();
+  setProblem("request", null);
   fill(byId("announcement"));
-  writtenPanel.clear();
-  reply.begin(request, cardOf(request.model)?.max_model_len);
-  // The reply is asked for first: if the key has one request left, it is the better use.
-  const chunks = streamChat({ ...request, ...sampling }, signal);
-  const first = chunks.next();
-  const showUsage = promptPanel.show(request, limit, "Last request to");
+  clearPanels();
+  reply.begin(request, chosenCard().max_model_len);
   try {
-    reply.add((await first).value);
-    for await (const chunk of chunks) {
+    for await (const chunk of streamChat({ ...request, messages: request.messages.map(asSent) }, signal)) {
       reply.add(chunk);
-      if (chunk.usage) showUsage(chunk.usage);
+      if (chunk.tokenized_prompt) showPrompt(reply.request);
     }
     reply.end();
   } catch (error) {
-    reply.end(signal.aborted ? { wasStopped: true } : { error });
+    reply.end(signal.aborted ? { wasStopped: true } : { error: withFileName(error, request.messages) });
   }
-  if (wantsIds && reply.written && reply.element.isConnected) writtenPanel.show(reply.written);
-  fill(byId("announcement"), reply.announcement);
   generation = null;
   showBusy(false);
+  if (!reply.element.isConnected) return; // the chat was cleared
+  showPrompt(reply.request);
+  showWritten(reply);
+  fill(byId("announcement"), reply.announcement);
+  if (!draft.value && document.activeElement.matches("body, #draft")) reply.focusResult();
+  save();
 }
 
 function showBusy(isBusy) {
-  // The button that was pressed is about to go, and would take the focus with it.
-  if (document.activeElement.matches(FLEETING_BUTTONS)) draft.focus({ preventScroll: true });
+  // What was pressed is about to go, and would take the focus with it.
+  if (document.activeElement.matches(FLEETING)) draft.focus({ preventScroll: true });
   byId("send").hidden = isBusy;
   byId("stop").hidden = !isBusy;
 }
@@ -152,8 +178,16 @@ function showBusy(isBusy) {
 function newChat() {
   generation?.abort();
   transcript.clear();
-  promptPanel.clear();
-  writtenPanel.clear();
-  showProblem(null);
-  draft.focus();
+  clearPanels();
+  setProblem("request", null);
+  checkPictures();
+  save();
+}
+
+/** Leaves nothing of what the reader typed, for whoever uses the tab next. */
+export function forgetChat() {
+  setFieldValues({});
+  setPictures([]);
+  fill(byId("announcement"));
+  newChat();
 }

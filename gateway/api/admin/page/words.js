@@ -6,6 +6,11 @@ export const number = new Intl.NumberFormat("en").format;
 
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
+/** At most so many UTF-16 units, and no part of what a reader sees as one character. */
+export function beginning(text, units) {
+  return text.length > units ? text.slice(0, new Intl.Segmenter().segment(text).containing(units).index) : text;
+}
+
 const CAUSES = {
   request_limit: "the request's limit",
   configured_limit: "a limit in the configuration",
@@ -17,8 +22,10 @@ const CAUSES = {
 };
 const CUTS = { text: "The text", json: "The JSON", tool_call: "A tool call", reasoning: "The reasoning" };
 
-export function truncationCallout({ cause, cut, limit, looping, setting }) {
-  const words = `${CUTS[cut] ?? "The reply"} was cut after ${count(limit, "token")} by ${CAUSES[cause] ?? "a limit"}.`;
+/** `tokens` are those of the whole reply, or null. */
+export function truncationCallout({ cause, cut, looping, setting }, tokens) {
+  const after = tokens ? ` after ${count(tokens, "token")}` : "";
+  const words = `${CUTS[cut] ?? "The reply"} was cut${after} by ${CAUSES[cause] ?? "a limit"}.`;
   const where = setting && ` The setting is ${setting}.`;
   const loop = looping && " It repeats itself, so more tokens will not help.";
   return h("p.callout.warn", h("span", h("code", cause), " ", words, where, loop));
@@ -71,7 +78,7 @@ const SHORTEN = "Shorten your message, or start a new chat.";
 const ADVICE = [
   [/Shorten it, or have trim_history.*/, SHORTEN],
   [/(?<=to be counted)\.?$/, `. ${SHORTEN}`],
-  [/^The body is larger than .*/, `$& ${SHORTEN}`],
+  [/^The body is larger than .*/, "$& Send less text or fewer pictures, or start a new chat."],
   [/\/admin\/status has the reason\./, "Fleet shows why, to an admin. If you are none, tell whoever runs this gateway."],
 ];
 
