@@ -1,11 +1,13 @@
 PYTHON ?= python3
-# An index with CPU builds of torch. Without one, Linux gets the CUDA build, which is several GB larger.
-TORCH_INDEX_URL ?=
+# PyPI's torch for Linux is the CUDA build, which is several GB larger. So a machine with no GPU takes the CPU build from
+# PyTorch's index, if that answers. Set TORCH_INDEX_URL for another index, or leave it empty for PyPI's build.
+TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
+TORCH_INDEX_URL ?= $(shell $(PYTHON) deploy/torch_index.py '$(TORCH_CPU_INDEX)')
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALLED_TO_SERVE := .venv/.installed-to-serve
 REQUIREMENTS := pyproject.toml constraints.txt constraints-local.txt
-PIP_INSTALL := $(BIN)/pip install -c constraints-local.txt $(if $(TORCH_INDEX_URL),--extra-index-url '$(TORCH_INDEX_URL)')
+PIP_INSTALL = $(BIN)/pip install -c constraints-local.txt $(foreach url,$(TORCH_INDEX_URL),--extra-index-url '$(url)')
 TWO_PROCESSES := -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: install run test test-full lint
