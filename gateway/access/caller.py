@@ -3,11 +3,12 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field
 
 from gateway.access.buckets import Buckets, MemoryBuckets
+from gateway.access.checkpoints import Checkpoints
 from gateway.access.executor import FairExecutor
 from gateway.access.held_bytes import HeldBytes
 from gateway.access.places import Places
@@ -50,6 +51,7 @@ class Resources(Struct, frozen=True):
     captures: Captures | None = None
     executor: FairExecutor = field(default_factory=FairExecutor)
     places: Places = field(default_factory=Places)
+    checkpoints: Checkpoints[Any] = field(default_factory=Checkpoints)
 
 
 class Caller:
