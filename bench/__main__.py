@@ -25,6 +25,7 @@ from bench import (
     key_share,
     long_prompt,
     overload,
+    render,
     routing,
 )
 from bench.contenders import CONTENDERS
@@ -133,6 +134,19 @@ def main(
 def turns_command(workloads: list[str], rounds: int, out: Path) -> None:
     """CPU with turns kept, over CPU without."""
     _run(against.cost_of_turns(workloads, rounds), out, "turns")
+
+
+@main.command("render")
+@_some_of("-w --workloads", render.WORKLOADS)
+@click.option("--vllm-rs", "program", type=click.Path(exists=True, path_type=Path), default=render.find_vllm_rs)
+@_count("-r --rounds", 5)
+@click.option("--scale", default=1.0, type=click.FloatRange(0, min_open=True), help="Multiplies a round's requests.")
+@_out
+def render_command(workloads: list[str], program: Path | None, rounds: int, scale: float, out: Path) -> None:
+    """CPU from a request to its ids, beside vLLM's Rust front end."""
+    if not program:
+        raise click.ClickException("Run `.ci/vllm-cpu-env`, or name the `vllm/vllm-rs` of vLLM's wheel with --vllm-rs")
+    _run(render.render(program, workloads, rounds, scale), out, "render")
 
 
 @main.command("ready")
