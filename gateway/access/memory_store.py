@@ -15,12 +15,12 @@ class MemoryStore:
     def __init__(self, retention: Retention, evictions: Metric) -> None:
         self._retention, self._evictions = retention, evictions
         # By owner, from the first to expire on.
-        self._entries: defaultdict[str, OrderedDict[str, tuple[float, bytes]]] = defaultdict(OrderedDict)
+        self._entries: defaultdict[str, OrderedDict[bytes, tuple[float, bytes]]] = defaultdict(OrderedDict)
         self._sizes: Counter[str] = Counter()
         self._total = 0
         self._next_sweep = 0.0
 
-    async def get_many(self, owner: str, names: Sequence[str], renew: bool) -> list[bytes | None]:
+    async def get_many(self, owner: str, names: Sequence[bytes], renew: bool) -> list[bytes | None]:
         now, entries, values = time.monotonic(), self._entries[owner], list[bytes | None]()
         for name in names:
             expires, value = entries.get(name) or (0, b"")
@@ -30,7 +30,7 @@ class MemoryStore:
                 entries.move_to_end(name)
         return values
 
-    async def put(self, owner: str, entries: Mapping[str, bytes]) -> bool:
+    async def put(self, owner: str, entries: Mapping[bytes, bytes]) -> bool:
         now, own, size = time.monotonic(), self._entries[owner], 0
         if sum(map(len, entries.values())) > self._retention.max_bytes:
             return False
@@ -58,7 +58,7 @@ class MemoryStore:
             while entries and entries[oldest := next(iter(entries))][0] <= now:
                 self._drop(owner, oldest)
 
-    def _drop(self, owner: str, name: str) -> None:
+    def _drop(self, owner: str, name: bytes) -> None:
         size = len(self._entries[owner].pop(name)[1]) + _ENTRY_OVERHEAD
         self._sizes[owner] -= size
         self._total -= size

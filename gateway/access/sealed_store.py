@@ -30,14 +30,14 @@ class SealedStore:
 
     async def get_many(self, owner: str, secrets: Sequence[bytes]) -> list[bytes | None]:
         if isinstance(self._store, MemoryStore):
-            return await self._store.get_many(owner, [secret.hex() for secret in secrets], renew=True)
+            return await self._store.get_many(owner, secrets, renew=True)
         values = await self._in_time(self._store.get_many(owner, list(map(_name_of, secrets)), renew=True))
         return [value and _opened(secret, value) for secret, value in zip(secrets, values, strict=True)]
 
     async def put(self, owner: str, entries: Mapping[bytes, bytes]) -> None:
         """A failure is not reported: whoever looks for the entries will find none."""
         if isinstance(self._store, MemoryStore):
-            await self._store.put(owner, {secret.hex(): value for secret, value in entries.items()})
+            await self._store.put(owner, entries)
             return
         sealed = {_name_of(secret): _sealed(secret, value) for secret, value in entries.items()}
         with suppress(StoreUnavailableError):

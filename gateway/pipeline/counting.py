@@ -51,7 +51,7 @@ async def prompt_on(model: ServedModel, target: Target, asked: Job, caller: Call
         message = f"has {error}, which is too far beyond the model's context to be counted"
         raise invalid(asked.prompt_parameter, message, "context_length_exceeded") from None
     caller.record.notify(*asked.notices, *prompt.notices)
-    caller.record.turns = await caller.run(partial(results_of, prompt, history))
+    caller.record.turns = results_of(prompt, history)
     if prompt.earlier and all(replica.backend.takes_text for replica in chat.scheduler.replicas):
         text = await caller.run(partial(text_for_backends, chat, prompt))
         if text and text.respelt_ids:

@@ -1,6 +1,7 @@
 """Turns a job's input into the prompts that the model gets."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from gateway.fleet.served import ChatModel
 from gateway.formats import writer
 from gateway.pipeline.grammar import Grammars
+from gateway.pipeline.turns.resuming import Resumed
 from gateway.prompt.budget import Window
 from gateway.prompt.effort import NO_REASONING
 from gateway.prompt.limit import PromptLimit, PromptTooLongError, context_length_exceeded
@@ -91,9 +93,17 @@ def make_prompts(job: ResolvedJob, model: ChatModel, limit: PromptLimit) -> Iter
     if job.needs_grammar and conversation.continue_final_message:
         raise invalid("continue_final_message", "a grammar cannot begin in the middle of a reply; leave out the schema")
     skip_reasoning = effort in NO_REASONING or job.max_reasoning_tokens == 0
+    render, length = (
+        partial(prompter.from_conversation, skip_reasoning=skip_reasoning, limit=limit),
+        len(conversation.messages),
+    )
 
-    def make(conversation: Conversation) -> Prompt:
-        prompt = prompter.from_conversation(conversation, skip_reasoning=skip_reasoning, limit=limit)
+    def make(chat: Conversation) -> Prompt:
+        if isinstance(chat, Resumed) and len(chat.messages) == length:  # and so not trimmed
+            prompt = chat.resumption.prompt(chat, prompter.abridger, render)
+            limit.check_tokens(len(prompt.ids))
+        else:
+            prompt = render(chat)
         if prompt.continues:  # it has those ids already
             prompter.from_ids(list(job.unfinished_ids), "unfinished_ids")
         elif job.unfinished_ids and model.needs_text:  # the model then writes the character again
@@ -108,8 +118,8 @@ def make_prompts(job: ResolvedJob, model: ChatModel, limit: PromptLimit) -> Iter
             prompt = prompt.with_notice("parameter_ignored")
         return prompt if is_exact else prompt.with_notice("effort_adjusted")
 
-    if job.trim_history and (length := model.context_length):
-        window = model.widest_window or Window(length, length - 1, None, True)
+    if job.trim_history and (context := model.context_length):
+        window = model.widest_window or Window(context, context - 1, None, True)
         yield trimmed_prompt(conversation, make, window, job.max_tokens or job.configured_limit)
     else:
         yield make(conversation)

@@ -34,7 +34,7 @@ def marked_numbers(conversation: Conversation, guard: str) -> list[int]:
 
 
 def has_marks(text: str, guard: str) -> bool:
-    return f"{guard}{guard}:" in text
+    return guard in text and f"{guard}{guard}:" in text  # one character is found much sooner
 
 
 def as_parts(text: str, guard: str) -> list[dict[str, Any]]:

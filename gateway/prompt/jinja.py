@@ -4,6 +4,7 @@ import json
 from collections.abc import Sized
 from datetime import datetime
 from math import prod
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes, pass_context
@@ -11,12 +12,21 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from gateway.prompt.limit import TextMeter
 from gateway.types.deadline import Deadline
 from gateway.types.errors import SetupError
 
 _MAX_REPEATED, _MAX_POWER = 2**24, 2**16
+_PLAIN = frozenset((str, int, bool, type(None), list, dict))
+_OF_JINJA = frozenset(("_loop_vars", "_block_vars"))  # it adds these to calls
+_OF_DICTS = frozenset(dir(dict))
+# What the sandbox always allows. It looks into `format`, which can reach other attributes.
+_OPEN_ATTRIBUTES = {
+    LoopContext: frozenset(("first", "last", "index", "index0", "previtem", "nextitem")),
+    str: frozenset(name for name in dir(str) if not name.startswith(("_", "format"))),
+}
 
 
 class Unquoted(str):
@@ -48,11 +58,18 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # `message.role` is most of what a template does, and Jinja reaches it through a caught exception.
-        if type(obj) is dict and not hasattr(dict, attribute):
+        if (kind := type(obj)) is dict and attribute not in _OF_DICTS:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):  # most of the rest
+        if attribute in _OPEN_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is Namespace and attribute[:1] != "_" and type(value := getattr(obj, attribute, obj)) in _PLAIN:
+            return value
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and type(function.__self__) is str and kwargs.keys() <= _OF_JINJA:
+            return function(*args)
+        return super().call(context, function, *args, **kwargs)
 
 
 @pass_context

@@ -2,27 +2,27 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby, takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.config.reply_format import Block, ReplyFormat, alternatives, written
+from gateway.config.reply_format import Block, ReplyFormat, alternatives
 from gateway.config.schema import ModelConfig
 from gateway.formats import history, writer
 from gateway.formats.find import TemplateAnalysis, configured_format, configured_variables, find_format
 from gateway.formats.infill import INFILL_ENDS, infill_format
-from gateway.formats.thought_fields import shows_thoughts
 from gateway.model.files import ModelFiles, token_ids
 from gateway.model.vocabulary import Vocabulary
+from gateway.prompt.abridging import Abridger
 from gateway.prompt.effort import Efforts
-from gateway.prompt.image_marks import marked_numbers, marked_text
+from gateway.prompt.guarding import Guarder
 from gateway.prompt.instructions import InstructionPlacer
 from gateway.prompt.limit import NO_LIMIT, PromptLimit
-from gateway.prompt.markers import GuardInUseError
 from gateway.prompt.omissions import OmissionFinder
 from gateway.prompt.placeholder import find_placeholder
+from gateway.prompt.rendering import Renderer
 from gateway.prompt.reshape import first_accepted
 from gateway.prompt.results import in_call_order
 from gateway.prompt.splice import Spliced, Splicer, joined
@@ -31,8 +31,7 @@ from gateway.prompt.tokenizer import ModelTokenizer, declared_stop_ids
 from gateway.types.conversation import Conversation, Message
 from gateway.types.errors import ApiError, invalid, unsupported
 from gateway.types.image import Image
-from gateway.types.notice import Notice
-from gateway.types.prompt import Prompt
+from gateway.types.prompt import Prompt, checksum_of
 from gateway.types.turn import KeptTurn, Miss, TurnResult
 
 _ENDING_CHARACTERS = 200  # more than an empty block of reasoning has
@@ -54,8 +53,12 @@ class Prompter(ModelTokenizer):
         self.marker_characters = {id_: in_replies[text] for id_, text in vocabulary.added.items() if text in in_replies}
         source = template.source + (history.MARKERS if template.supply else "") if template else ""
         super().__init__(files, vocabulary, serving, source, in_replies)
-        self._placeholder = find_placeholder(files, template, self.markers) if template else None
-        self.image_id = self.markers.ids.get(self._placeholder or "")  # None: the model takes no images
+        placeholder = find_placeholder(files, template, self.markers) if template else None
+        self._renderer = Renderer(template, self.omissions, placeholder) if template and self.omissions else None
+        reads_inline = self.format and self.format.reads_reasoning_in_content
+        self._guarder = Guarder(self.markers, self._reasoning if reads_inline else None)
+        self.abridger = Abridger(model.name, source, self.from_conversation)
+        self.image_id = self.markers.ids.get(placeholder or "")  # None: the model takes no images
 
         self.end_of_turn = self.format.end_of_turn if self.format else None
         end_id = self.markers.ids.get(self.end_of_turn or "")
@@ -86,13 +89,7 @@ class Prompter(ModelTokenizer):
         open_turns = _turns_since_question(conversation.messages)
         ordered, is_mended = in_call_order(conversation.messages)
         conversation = replace(conversation, messages=self._instructions.placed(ordered, conversation.template_kwargs))
-        try:
-            guarded, images = self._guarded(conversation, guard := self.markers.usual_guard)
-        except GuardInUseError:
-            texts = replace(
-                conversation, messages=[message | {"images": None, "kept": None} for message in conversation.messages]
-            )
-            guarded, images = self._guarded(conversation, guard := self.markers.choose_guard(texts))
+        guarded, guard, images = self._guarder.guarded(conversation)
         kept = {at: m.get("kept", "off") for at, m in enumerate(conversation.messages) if m["role"] == "assistant"}
         unfinished = conversation.continue_final_message
         make = partial(self._prompt_with, guarded, guard, images, unfinished, open_turns, skip_reasoning, limit)
@@ -106,7 +103,9 @@ class Prompter(ModelTokenizer):
             made = made.with_notice("messages_merged")
         if any(turn.reasoning and not conversation.messages[at].get("reasoning_content") for at, turn in turns.items()):
             made = made.with_notice("reasoning_restored")
-        return replace(made, turns=tuple(map(_result_of, kept.values()))) if kept else made
+        if not (kept or is_mended):
+            return made
+        return replace(made, turns=tuple(map(_result_of, kept.values())), is_irregular=made.is_irregular or is_mended)
 
     def around_gap(self, prefix: str, suffix: str, add_special_tokens: bool, limit: PromptLimit) -> Prompt:
         """Asks for the text between the two. The markers are the gateway's, so any in the texts stay text."""
@@ -133,12 +132,12 @@ class Prompter(ModelTokenizer):
         turns: dict[int, KeptTurn],
     ) -> Prompt | dict[int, Miss]:
         """The prompt with these kept turns, or those of them that cannot be put in."""
-        assert self.format is not None and self.splicer is not None
+        assert self.format is not None and self.splicer is not None and self._renderer is not None
         last = len(guarded.messages) - 1
         if continues := turns.get(last) if unfinished else None:
             guarded = replace(guarded, messages=guarded.messages[:-1], add_generation_prompt=True)
             open_turns -= 1
-        render = partial(self._render, guard, limit, unfinished and not continues, open_turns, images)
+        render = partial(self._renderer.render, guard, limit, unfinished and not continues, open_turns, images)
         try:
             shown = self.splicer.with_stand_ins(guarded, turns, guard) if turns else guarded
             (text, notices, shown_images), changes = first_accepted(shown, render)
@@ -180,9 +179,21 @@ class Prompter(ModelTokenizer):
         ids = self._with_special_tokens(ids) if self.files.is_encoder_decoder else ids
         notices += (*changes, "characters_lost") if lost else changes
         prompt = Prompt(
-            ids, pieces, not unfinished, in_reasoning, tuple(notices), may_reason, in_answer, (), shown_images
+            ids,
+            pieces,
+            not unfinished,
+            in_reasoning,
+            tuple(notices),
+            may_reason,
+            in_answer,
+            (),
+            shown_images,
+            is_irregular=bool(changes or lost),
         )
-        return replace(prompt, earlier=tuple(spliced.turns), settled=settled, continues=continues) if turns else prompt
+        if not turns:
+            return prompt
+        checksum = checksum_of(before for before, _ in spliced.turns)
+        return replace(prompt, earlier=tuple(spliced.turns), settled=settled, continues=continues, checksum=checksum)
 
     def _encode_onto(self, ids: list[int], pieces: list[str], limit: PromptLimit = NO_LIMIT) -> bool:
         """Gives whether characters were lost."""
@@ -236,42 +247,6 @@ class Prompter(ModelTokenizer):
         bos = self.markers.ids.get(self.files.special_token("bos_token") or "")
         return ids[:2] == [bos, bos]
 
-    def _render(
-        self,
-        guard: str,
-        limit: PromptLimit,
-        unfinished: bool,
-        open_turns: int,
-        images: list[Image],
-        conversation: Conversation,
-    ) -> tuple[str, list[Notice], tuple[Image, ...]]:
-        """Raises if the template refuses the conversation, or would leave out a message, a call or an image."""
-        assert self.template is not None and self.omissions is not None
-        if unfinished:
-            text = self._render_unfinished(self.template, conversation, guard, limit)
-        else:
-            text = self.template.render(conversation, guard, limit)
-        omitted = self.omissions.find(conversation)
-        if omitted.whole is not None:
-            role = conversation.messages[omitted.whole]["role"]
-            problem = f"the model's chat template would drop this {role} message"
-            raise invalid(f"messages[{omitted.whole}]", problem, "message_dropped")
-        # Reshaping may have changed their order.
-        shown = tuple(images[number] for number in marked_numbers(conversation, guard)) if images else ()
-        if images and not (self._placeholder and len(images) == len(shown) == text.count(self._placeholder)):
-            raise invalid("messages", "the model's chat template would drop an image", "message_dropped")
-        # A template that drops the reasoning of turns before the last question shows its model what it was trained on.
-        later = omitted.turns_after_lost_thought
-        lost_thought = later is not None and (later < open_turns or not self._shows_thoughts)
-        lost: dict[Notice, object] = {"content_dropped": omitted.partial or lost_thought, "name_dropped": omitted.names}
-        if self.template.results_as_parts:
-            lost["messages_merged"] = any(message["role"] == "tool" for message in conversation.messages)
-        return text, [notice for notice, applies in lost.items() if applies], shown
-
-    @cached_property
-    def _shows_thoughts(self) -> bool:
-        return self.template is not None and shows_thoughts(self.template)
-
     def _pieces(self, text: str, guard: str) -> list[str]:
         pieces = self.markers.pattern.split(text)
         return [piece.replace(guard, "") for piece in pieces] if guard in text else pieces
@@ -285,45 +260,6 @@ class Prompter(ModelTokenizer):
         return (
             after is not None and not any(close in after for close in closes) and not self.markers.pattern.search(after)
         )
-
-    def _guarded(self, conversation: Conversation, guard: str) -> tuple[Conversation, list[Image]]:
-        """Also gives the images for which its marks stand."""
-        kwargs, images = conversation.template_kwargs, list[Image]()
-        guarded = Conversation(
-            [self._guarded_message(message, guard, images) for message in conversation.messages],
-            self.markers.guard_tools(conversation.tools, guard),
-            kwargs and {name: self.markers.guard(value, guard) for name, value in kwargs.items()},
-            conversation.add_generation_prompt and not conversation.continue_final_message,
-        )
-        return guarded, images
-
-    def _guarded_message(self, message: Message, guard: str, images: list[Image]) -> Message:
-        guarded = {key: value if key == "role" else self.markers.guard(value, guard) for key, value in message.items()}
-        guarded.pop("kept", None)
-        if guarded.pop("images", None):
-            guarded["content"] = marked_text(message, guard, self.markers.guard_text, images)
-        if message["role"] == "assistant" and self.format and self.format.reads_reasoning_in_content:
-            # Templates split the assistant's history at these markers, so they must be able to see them.
-            open_, close = written(self._reasoning.open).strip(), written(self._reasoning.close).strip()
-            space, opened, rest = message["content"].partition(open_)
-            thought, closed, answer = rest.partition(close)
-            if opened and closed and not space.strip():
-                thought, answer = (self.markers.guard_text(part, guard) for part in (thought, answer))
-                guarded["content"] = f"{space}{open_}{thought}{close}{answer}"
-        return guarded
-
-    def _render_unfinished(
-        self, template: ChatTemplate, conversation: Conversation, guard: str, limit: PromptLimit
-    ) -> str:
-        """Renders the last message with a sign at its end, and cuts there."""
-        *earlier, last = conversation.messages
-        field = "reasoning_content" if not last["content"] and last.get("reasoning_content") else "content"
-        sign = f"End{guard}Here"
-        unfinished = replace(conversation, messages=[*earlier, last | {field: last[field] + sign}])
-        text, found, _ = template.render(unfinished, guard, limit).rpartition(sign)
-        if not found:
-            raise invalid("continue_final_message", f"the model's chat template does not render `{field}`")
-        return text
 
 
 def _analysed(

@@ -10,7 +10,7 @@ _NO_RESULT = "[This call has no result.]"
 
 def in_call_order(messages: list[Message]) -> tuple[list[Message], bool]:
     """Also gives whether a note had to hold the place of a missing result, or a message had to make way."""
-    if not any(message["role"] == "tool" for message in messages):
+    if _is_in_order(messages):
         return messages, False
     ordered: list[Message] = []
     messages, is_changed = _with_results_in_their_turns(messages)
@@ -22,6 +22,31 @@ def in_call_order(messages: list[Message]) -> tuple[list[Message], bool]:
             is_changed, start = is_changed or mended != turn, at
             ordered += mended
     return ordered, is_changed
+
+
+def answer_own_calls(messages: list[Message]) -> bool:
+    """Whether each result is for a call of the assistant's last message before it."""
+    ids: list[str] = []
+    for message in messages:
+        if message["role"] == "assistant":
+            ids = _call_ids([message])
+        elif message["role"] == "tool" and message.get("tool_call_id") not in ids:
+            return False
+    return True
+
+
+def _is_in_order(messages: list[Message]) -> bool:
+    """Whether each call's result follows it at once, as nearly always."""
+    awaited: list[str] = []
+    for message in messages:
+        if message["role"] == "tool":
+            if not awaited or awaited.pop() != message.get("tool_call_id"):
+                return False
+        elif awaited:
+            return False
+        elif "tool_calls" in message:
+            awaited = [call["id"] for call in reversed(message["tool_calls"])]
+    return True
 
 
 def _with_results_in_their_turns(messages: list[Message]) -> tuple[list[Message], bool]:

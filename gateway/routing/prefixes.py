@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import accumulate
 
+import msgspec
 from msgspec import Struct
 
 from gateway.types.conversation import Conversation, Message
@@ -31,7 +32,7 @@ class Affinity(Struct, frozen=True):
     @classmethod
     def of_chat(cls, chat: Conversation, namespace: str = "") -> "Affinity":
         messages = chat.messages
-        parts = [str(chat.tools or "").encode(), *map(_bytes_of, messages)]
+        parts = [msgspec.json.encode(chat.tools) if chat.tools else b"", *map(_bytes_of, messages)]
         question = next((at for at, message in enumerate(messages, 1) if message["role"] == "user"), len(messages))
         ends = list(accumulate(map(len, parts[: question + _MESSAGE_ENDS])))[question:]
         data = b"".join(parts)

@@ -1,5 +1,8 @@
 """What a model is given."""
 
+from collections.abc import Iterable
+from zlib import crc32
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -22,6 +25,8 @@ class Prompt(Struct, frozen=True):
     settled: int = 0  # how many ids those have
     turns: tuple[TurnResult, ...] = ()  # for each of the assistant's messages
     continues: KeptTurn | None = None  # the cut reply with which it ends
+    checksum: int = 0  # of the pieces in `earlier`
+    is_irregular: bool = False  # its conversation was mended or reshaped as a whole, or lost characters
 
     @property
     def length(self) -> int:
@@ -30,3 +35,10 @@ class Prompt(Struct, frozen=True):
 
     def with_notice(self, notice: Notice) -> "Prompt":
         return replace(self, notices=(*self.notices, notice))
+
+
+def checksum_of(texts: Iterable[list[str]], checksum: int = 0) -> int:
+    """Of texts in pieces. It goes on from `checksum`."""
+    for pieces in texts:
+        checksum = crc32("".join(pieces).encode(), checksum)
+    return checksum

@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
@@ -19,6 +18,8 @@ MAX_NESTING = 64
 # The parser holds the GIL, and `[],` takes 20 times its size in memory.
 _MAX_VALUES, _MAX_CONTAINERS = 2_000_000, 250_000
 _SLICE_BYTES = 2**16
+_NOT_BRACKET_OR_COMMA = bytes(set(range(256)) - set(b"[{,"))
+_NOT_BRACKET = _NOT_BRACKET_OR_COMMA + b","
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -30,7 +31,7 @@ _CHOICES = {  # for the two fields that other providers' clients most often fill
 
 
 def decode(data: bytes | str) -> Any:
-    if len(data) > _MAX_CONTAINERS:
+    if len(data) > 2 * _MAX_CONTAINERS:  # each has two brackets
         _require_few_values(data.encode() if isinstance(data, str) else data)
     try:
         return msgspec.json.decode(data)
@@ -43,6 +44,9 @@ def decode(data: bytes | str) -> Any:
 
 def _require_few_values(data: bytes) -> None:
     """Counts the brackets and commas outside strings, in a few passes that are much quicker than parsing."""
+    marks = data.translate(None, _NOT_BRACKET_OR_COMMA)
+    if len(marks) <= _MAX_CONTAINERS:  # even with those inside strings
+        return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
     structure = b"".join(b"".join(parts) for parts in _outside_strings(marks))
@@ -114,10 +118,12 @@ def convert(value: object, shape: type[T], place: str = "", *, strict: bool = Tr
 
 def require_shallow(value: object, place: str) -> None:
     """For the values whose shape is the client's own: schemas, arguments and template variables."""
-    with suppress(RecursionError):
+    try:
         text = msgspec.json.encode(value)
-        if text.count(b"{") + text.count(b"[") <= MAX_NESTING:  # much quicker than the walk below
+        if len(text.translate(None, _NOT_BRACKET)) <= MAX_NESTING:  # much quicker than the walk below
             return
+    except RecursionError:
+        raise _too_deep(place) from None
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [

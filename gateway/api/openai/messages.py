@@ -1,6 +1,5 @@
 """OpenAI's messages as a conversation."""
 
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
@@ -15,7 +14,7 @@ from gateway.api.content import (
     labelled,
     text_in_file,
 )
-from gateway.api.http.parsing import Json, decode, require_shallow
+from gateway.api.http.parsing import MAX_NESTING, Json, decode, require_shallow
 from gateway.api.http.unread import ReadIf, where
 from gateway.api.shapes import MAX_CALLS, MAX_MESSAGES
 from gateway.types.conversation import Message, tool_call
@@ -100,8 +99,10 @@ def read_messages(messages: list[ChatMessage], notices: set[Notice]) -> list[Mes
 def _message(message: ChatMessage, index: int, notices: set[Notice]) -> Message:
     role, content = message.role, message.content
     read: Message = {"role": role, "content": content}
-    if not isinstance(content, str) or role in INSTRUCTING_ROLES:
-        if content is None and role != "assistant":
+    if content is None and role == "assistant":
+        read["content"] = message.refusal or ""
+    elif not isinstance(content, str) or role in INSTRUCTING_ROLES:
+        if content is None:
             raise invalid(f"messages[{index}].content", "is required", "missing_required_parameter")
         given = content if isinstance(content, str) else content or message.refusal
         read = {"role": role} | read_content(given, f"messages[{index}].content", role, notices)
@@ -114,11 +115,10 @@ def _message(message: ChatMessage, index: int, notices: set[Notice]) -> Message:
     if message.tool_calls:
         if role != "assistant":
             raise invalid(f"messages[{index}].tool_calls", "only the assistant can call tools")
-        place = f"messages[{index}].tool_calls[{{}}].function.arguments"
-        read["tool_calls"] = [
-            tool_call(call.id, call.function.name, read_arguments(call.function.arguments, place.format(number)))
-            for number, call in enumerate(message.tool_calls)
-        ]
+        read["tool_calls"] = calls = list[Json]()
+        for call in message.tool_calls:
+            place = f"messages[{index}].tool_calls[{len(calls)}].function.arguments"
+            calls.append(tool_call(call.id, call.function.name, read_arguments(call.function.arguments, place)))
     if role == "assistant" and (thought := message.reasoning_content or message.reasoning):
         read["reasoning_content"] = thought
     if role == "tool":
@@ -166,9 +166,12 @@ def read_arguments(arguments: str | Json | None, place: str) -> Json | str:
     """Templates expect an object, and would quote its JSON a second time. What a model wrote wrongly stays text."""
     value: object = arguments or {}
     if isinstance(arguments, str):
-        with suppress(ApiError):
+        try:
             value = decode(arguments.strip() or "{}")
+        except ApiError:
+            return arguments
     if not isinstance(value, dict):
         return str(arguments)
-    require_shallow(value, place)
+    if not isinstance(arguments, str) or arguments.count("{") + arguments.count("[") > MAX_NESTING:
+        require_shallow(value, place)
     return value

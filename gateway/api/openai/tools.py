@@ -112,8 +112,9 @@ def _function_of(tool: Json, place: str) -> Json:
         raise unsupported(f"{place}.type", "must be `function`")
     if "function" in tool:
         place += ".function"
-        function = without_nulls(convert(tool["function"], Json, place))
+        function = tool["function"] if type(tool["function"]) is dict else convert(tool["function"], Json, place)
     else:
-        function = without_nulls({name: value for name, value in tool.items() if name != "type"})
+        function = {name: value for name, value in tool.items() if name != "type"}
+    function = without_nulls(function) if None in function.values() else function
     convert(function, _Function, place)
     return function

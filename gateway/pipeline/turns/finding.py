@@ -1,21 +1,24 @@
 """Looks up the assistant's turns of a history."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gateway.access.caller import Caller
 from gateway.access.store import StoreUnavailableError
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel
-from gateway.pipeline.turns.identity import Place, padding_of, places_in, reasoning_of
+from gateway.pipeline.turns.identity import Place, Trail, padding_of, reasoning_of
+from gateway.pipeline.turns.resuming import MIN_MESSAGES, Lookup, Resumed, Resumption
 from gateway.types.conversation import Conversation, Message
 from gateway.types.job import JobOptions, ResolvedJob
 from gateway.types.turn import KeptTurn, Miss
 
-_INLINE_BYTES = 2**19
+_INLINE_BYTES, _INLINE_RESUMED_BYTES = 2**19, 2**21
 _decode = msgspec.msgpack.Decoder(KeptTurn).decode
 
 
@@ -29,8 +32,7 @@ class History:
         self.scope = sha256(f"turns 1 {job.sampling.cache_salt} {self.owner}".encode()).digest()
         self.writer = sha256(model.prompter.fingerprint + name.encode()).digest()
         self.places: dict[int, Place] = {}
-        self.prompt_checksum = 0
-        self._job, self._caller, self._is_small = job, caller, job.size <= _INLINE_BYTES
+        self._job, self._caller = job, caller
 
     @staticmethod
     def is_kept(job: JobOptions, model: ChatModel, caller: Caller) -> bool:
@@ -38,31 +40,30 @@ class History:
         is_chat = isinstance(job.input, Conversation) and prompter.splicer and not prompter.files.is_encoder_decoder
         return bool(is_chat and job.exact_turns and store and store.is_on)
 
-    async def find(self) -> dict[int, KeptTurn | Miss]:
-        """By the index of each of the assistant's messages."""
-        wanted = self._secrets() if self._is_small else await self._caller.run(self._secrets)
-        if not wanted:
-            return {}
+    async def find(self, earlier: Lookup | None = None) -> Lookup:
+        """`earlier` is that of a history with which this one begins. The store is asked about every turn."""
+        job = self._job
+        earlier = earlier or Lookup(Trail(self.conversation, self.scope, job.reasoning_effort))
+        is_small = job.size <= (_INLINE_RESUMED_BYTES if earlier.trail.length else _INLINE_BYTES)
+        trail, wanted = self._secrets(earlier) if is_small else await self._caller.run(partial(self._secrets, earlier))
+        if not (secrets := earlier.secrets | wanted):
+            return Lookup(trail)
         try:
-            values = await self._get([secrets[0] for secrets in wanted.values()])
-            rest = [at for at, secrets in wanted.items() if not values[secrets[0]]]
-            values |= await self._get(
-                [each for at in rest for each in (*wanted[at][1:], self.places[at].for_any_reply)]
-            )
+            values = await self._get([*earlier.values, *(own[0] for own in wanted.values())])
+            if not earlier.values.items() <= values.items():
+                wanted = secrets
+            values |= await self._get([each for own in wanted.values() if not values[own[0]] for each in own[1:]])
         except StoreUnavailableError:
-            return dict.fromkeys(wanted, "store_unavailable")
-        return {at: self._turn(at, secrets, values) for at, secrets in wanted.items()}
+            unread = dict.fromkeys((own[0] for own in secrets.values()), b"")  # no store gives that value
+            return Lookup(trail, secrets, {**unread}, dict.fromkeys(secrets, "store_unavailable"))
+        found = earlier.found | {at: self._turn(at, own, values) for at, own in wanted.items()}
+        return Lookup(trail, secrets, values, found)
 
-    async def with_kept_turns(self) -> Conversation:
-        if not (found := await self.find()):
-            return self.conversation
-        messages = [m | {"kept": found[at]} if at in found else m for at, m in enumerate(self.conversation.messages)]
-        return replace(self.conversation, messages=messages)
-
-    def _secrets(self) -> dict[int, tuple[bytes, ...]]:
+    def _secrets(self, earlier: Lookup) -> tuple[Trail, dict[int, tuple[bytes, ...]]]:
         messages = self.conversation.messages
-        self.places = places_in(self.conversation, self.scope, self._job.reasoning_effort)
-        return {at: self._secrets_of(at, messages[at]) for at in self.places if at < len(messages)}
+        self.places = (trail := earlier.trail.through(messages)).places
+        new = filter(self.places.__contains__, range(earlier.trail.length, len(messages)))
+        return trail, {at: (*self._secrets_of(at, messages[at]), self.places[at].for_any_reply) for at in new}
 
     def _secrets_of(self, at: int, turn: Message) -> tuple[bytes, ...]:
         """The surest first."""
@@ -82,8 +83,8 @@ class History:
         return dict(zip(distinct, values, strict=True))
 
     def _turn(self, at: int, secrets: tuple[bytes, ...], values: dict[bytes, bytes | None]) -> KeptTurn | Miss:
-        if not (value := next(filter(None, map(values.get, secrets)), None)):
-            writer = values[self.places[at].for_any_reply]
+        if not (value := next(filter(None, map(values.get, secrets[:-1])), None)):
+            writer = values[secrets[-1]]
             return "unknown" if writer is None else "edited" if writer == self.writer else "other_model"
         try:
             turn = _decode(value)
@@ -116,8 +117,33 @@ async def with_history(
     job: ResolvedJob, model: ChatModel, target: Target, caller: Caller
 ) -> tuple[ResolvedJob, History | None]:
     """The job with the turns that were kept for it, and what its own reply is then kept by."""
-    if not History.is_kept(job, model, caller):
+    if not isinstance(chat := job.input, Conversation):
         return job, None
-    history = History(job, model, target.name, caller)
-    conversation = await history.with_kept_turns()
-    return job if conversation is job.input else replace(job, input=conversation), history
+    history = resumption = None
+    if len(chat.messages) >= MIN_MESSAGES:
+        resumption = await caller.run(
+            partial(_resumption, job, chat, model, target, caller), inline=job.size <= _INLINE_RESUMED_BYTES
+        )
+    if History.is_kept(job, model, caller):
+        history = History(job, model, target.name, caller)
+        lookup = await history.find(resumption.lookup if resumption else None)
+        if found := lookup.found:
+            chat = replace(
+                chat, messages=[m | {"kept": found[at]} if at in found else m for at, m in enumerate(chat.messages)]
+            )
+    if resumption:
+        resumption.lookup = lookup if history else None
+        chat = Resumed(**asdict(chat), resumption=resumption)
+    return job if chat is job.input else replace(job, input=chat), history
+
+
+def _resumption(
+    job: ResolvedJob, chat: Conversation, model: ChatModel, target: Target, caller: Caller
+) -> Resumption | None:
+    if chat.continue_final_message or chat.messages[-1]["role"] == "assistant" or chat.image_parts:
+        return None
+    whose = caller.record.key, job.sampling.cache_salt, target.name, model.prompter.abridger.identity
+    settings = job.reasoning_effort, job.template_defaults, chat.add_generation_prompt
+    with suppress(OverflowError):  # an integer of more than 64 bits
+        return Resumption(caller.shared.checkpoints, chat, (whose, settings))
+    return None

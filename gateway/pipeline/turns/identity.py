@@ -45,28 +45,42 @@ class Place(Struct, frozen=True, gc=False):
         return sha256(anywhere + self.context).digest(), anywhere
 
 
-def places_in(conversation: Conversation, scope: bytes, effort: str | None) -> dict[int, Place]:
-    """By index: those of the assistant's messages, and that of the reply to come."""
-    messages, said, replies = conversation.messages, sha256(scope), sha256()
-    settings = sha256(_canonical([conversation.tools, conversation.template_kwargs, effort]))
-    places, last, instructions = {}, b"", b""
-    for at in range(len(messages) + 1):
-        if at == len(messages) or (message := messages[at])["role"] == "assistant":
-            # Instructions that stand right before a turn are part of how its prompt ended.
-            after_all = said.digest() + instructions
-            history = after_all[:8] + replies.digest()[:8]
-            places[at] = Place(after_all, scope + last + instructions, history, history + settings.digest()[:16])
-            if at < len(messages):
-                replies.update(meaning_of(message))
-            continue
-        digest = sha256(f"{message['role']} {message.get('name')!r} {identity_of(message)}".encode()).digest()
-        if is_instruction(message):
-            settings.update(digest)
-            instructions = sha256(instructions + digest).digest()
-        else:
-            said.update(digest)
-            last, instructions = digest, b""
-    return places
+class Trail:
+    """The places of a conversation's turns, and the digests from which those of later turns follow."""
+
+    def __init__(self, conversation: Conversation, scope: bytes, effort: str | None) -> None:
+        """It begins before the first message."""
+        self.places: dict[int, Place] = {}  # by index: of the assistant's messages, and of the reply to come
+        self.length = 0
+        self._scope, self._last, self._instructions = scope, b"", b""
+        settings = _canonical([conversation.tools, conversation.template_kwargs, effort])
+        self._digests = sha256(scope), sha256(), sha256(settings)
+
+    def through(self, messages: list[Message]) -> "Trail":
+        """A longer one. The messages must begin with those that this one has passed."""
+        said, replies, settings = digests = self._digests[0].copy(), self._digests[1].copy(), self._digests[2].copy()
+        places, last, instructions = dict(self.places), self._last, self._instructions
+        for at in range(self.length, len(messages) + 1):
+            if at == len(messages) or (message := messages[at])["role"] == "assistant":
+                # Instructions that stand right before a turn are part of how its prompt ended.
+                after_all = said.digest() + instructions
+                history = after_all[:8] + replies.digest()[:8]
+                context = history + settings.digest()[:16]
+                places[at] = Place(after_all, self._scope + last + instructions, history, context)
+                if at < len(messages):
+                    replies.update(meaning_of(message))
+                continue
+            digest = sha256(f"{message['role']} {message.get('name')!r} {identity_of(message)}".encode()).digest()
+            if is_instruction(message):
+                settings.update(digest)
+                instructions = sha256(instructions + digest).digest()
+            else:
+                said.update(digest)
+                last, instructions = digest, b""
+        longer = object.__new__(Trail)
+        longer.places, longer.length, longer._digests = places, len(messages), digests
+        longer._scope, longer._last, longer._instructions = self._scope, last, instructions
+        return longer
 
 
 def padding_of(turn: Message) -> tuple[str, str]:

@@ -2,7 +2,6 @@
 
 from array import array
 from contextlib import suppress
-from zlib import crc32
 
 import msgspec
 from msgspec.structs import replace
@@ -13,7 +12,7 @@ from gateway.pipeline.turns.identity import padding_of, reasoning_of
 from gateway.prompt.prompter import Prompter
 from gateway.prompt.splice import last_characters
 from gateway.types.conversation import Message, tool_call
-from gateway.types.prompt import Prompt
+from gateway.types.prompt import Prompt, checksum_of
 from gateway.types.turn import KeptTurn, TurnResult
 from gateway.types.update import CallArguments, CallStart, Finish, Part, Reasoning, Text
 
@@ -40,7 +39,7 @@ def entries_for(
         before=last_characters(prompt.pieces or [""], _PROMPT_END + len(begun["content"]) + len(given_thought)),
         packed_ids=b"",
         context=place.context,
-        prompt_checksum=history.prompt_checksum,
+        prompt_checksum=checksum_of([prompt.pieces or []], prompt.checksum),
         new_turn=prompt.new_turn,
         in_reasoning=prompt.in_reasoning,
         prefilled=len(begun["content"]),
@@ -79,20 +78,11 @@ def entries_for(
 
 
 def results_of(prompt: Prompt, history: History | None) -> tuple[TurnResult, ...]:
-    """A turn in its own ids still does not extend its prompt, if the template has since written that anew.
-
-    Also leaves this prompt's checksum in the history, for the next turn.
-    """
-    if history is None:
-        return prompt.turns
-    settled = 0
-    for before, _ in prompt.earlier:
-        settled = crc32("".join(before).encode(), settled)
-    history.prompt_checksum = crc32("".join(prompt.pieces or ()).encode(), settled)
-    if prompt.earlier and set(prompt.turns) == {"exact"}:
-        place = history.places[max(at for at in history.places if at < len(history.conversation.messages))]
+    """A turn in its own ids still does not extend its prompt, if the template has since written that anew."""
+    if history and prompt.earlier and set(prompt.turns) == {"exact"}:
+        place = history.places[next(at for at in reversed(history.places) if at < len(history.conversation.messages))]
         turn = prompt.earlier[-1][1]
-        if turn.context == place.context and turn.prompt_checksum != settled:
+        if turn.context == place.context and turn.prompt_checksum != prompt.checksum:
             return (*prompt.turns[:-1], "history_rewritten")
     return prompt.turns
 

@@ -24,7 +24,7 @@ async def targets_of(fleet: Fleet, job: Job, caller: Caller) -> list[Target]:
             continue
         layers = [layer for layer in (side.defaults, model.config.defaults) if layer]
         if History.is_kept(with_defaults(job, layers), model, caller):
-            found = await History(job, model, side.name, caller).find()
+            found = (await History(job, model, side.name, caller).find()).found
             is_kept = "store_unavailable" not in found.values()
             latest[side.name] = max((at for at, turn in found.items() if turn not in _NOT_WRITTEN_HERE), default=-1)
     afresh = fleet.targets_of(job, caller.key, by_opening=not is_kept)

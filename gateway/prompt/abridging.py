@@ -1,0 +1,184 @@
+"""Makes a long conversation's next prompt from a short conversation that stands in for it.
+
+The abridgement has the opening, one tool, and the steps that have the latest message of each shape. It is rendered
+with the new messages after it. If its own part comes out as it did before, so would the steps that it leaves out, and
+their ids take its place. If not, the template has rewritten the history, and the whole is rendered.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import compress, count, pairwise
+from operator import ne
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.prompt.results import answer_own_calls
+from gateway.prompt.template import TOOL_ROUND
+from gateway.telemetry.logs import log
+from gateway.types.conversation import Conversation, Message, Tool, tool_call
+from gateway.types.errors import ApiError
+from gateway.types.prompt import Prompt, checksum_of
+from gateway.types.turn import KeptTurn, TurnResult
+
+Make = Callable[[Conversation], Prompt]
+CHECK_EVERY = 64
+# The texts that a template looks for in a message, such as `/no_think`.
+_CUE = re.compile(r"""['"]([^'"]+)['"]\s+(?:not\s+)?in\b|(?:starts|ends)with\(\s*['"]([^'"]+)""")
+# For each step, its number of calls. A step with none ends in a question.
+_TRIALS = ("0000000", "11111121100111011")
+
+
+class Abridgement(Struct, frozen=True):
+    conversation: Conversation
+    kept: list[object]  # for each message that it stands for
+    short: Prompt  # its own, without the ids and pieces of the last step
+    whole: Prompt  # the same of the conversation that it stands for
+
+    def followed_by(self, conversation: Conversation) -> Conversation:
+        messages = self.conversation.messages + conversation.messages[len(self.kept) :]
+        return replace(conversation, messages=messages, tools=self.conversation.tools)
+
+    def filled_in(self, made: Prompt) -> Prompt | None:
+        """The whole conversation's prompt. None if the abridgement's part of `made` is not as it was."""
+        short, whole = self.short, self.whole
+        later = made.earlier[len(short.earlier) :]
+        pieces, own = (later[0][0] if later else made.pieces) or [], short.pieces or []
+        parts = (made.ids, short.ids), (pieces, own), (made.earlier, short.earlier), (made.turns, short.turns)
+        if made.is_irregular or any(now[: len(before)] != before for now, before in parts):
+            return None
+        pieces = (whole.pieces or []) + pieces[len(own) :]
+        later = later and ((pieces, later[0][1]), *later[1:])
+        return replace(
+            made,
+            ids=whole.ids + made.ids[len(short.ids) :],
+            pieces=made.pieces if later else pieces,
+            earlier=whole.earlier + later,
+            settled=made.settled + len(whole.ids) - len(short.ids) if later else whole.settled,
+            checksum=checksum_of((before for before, _ in later), whole.checksum),
+            turns=whole.turns + made.turns[len(short.turns) :],
+        )
+
+
+class Abridger:
+    def __init__(self, model: str, template_source: str, make: Make) -> None:
+        self._model, self._make = model, make
+        cues = {"".join(found) for found in _CUE.findall(template_source)}
+        self._cues = [cue for cue in cues if not cue.isidentifier()]  # the others are the names of fields
+        self._uses = count()
+        self.identity = secrets.token_bytes(16)  # a model that is loaded again may render otherwise
+
+    @cached_property
+    def is_sound(self) -> bool:
+        """Whether both ways give the same prompts in trials. They are run when it is first asked."""
+        for trial in _TRIALS:
+            earlier = list[Abridgement]()
+            with suppress(ApiError):
+                for conversation in _growing(trial):
+                    whole = self._make(conversation)
+                    for each in earlier[-3:]:
+                        if each.filled_in(self._make(each.followed_by(conversation))) not in (None, whole):
+                            return False
+                    earlier += filter(None, [self._abridged(conversation, conversation, whole, whole, self._make)])
+        return True
+
+    def prompt(
+        self, conversation: Conversation, last: Abridgement | None, make: Make, *, renew: bool
+    ) -> tuple[Prompt, Abridgement | None]:
+        """Also gives the abridgement for later turns. `last` must be of messages with which this one begins."""
+        if not self.is_sound:
+            return make(conversation), None
+        prompt = None
+        if last and _may_follow(last, conversation.messages):
+            with suppress(ApiError):  # the whole conversation's error names the right message
+                prompt = last.filled_in(made := make(shown := last.followed_by(conversation)))
+        if prompt and next(self._uses) % CHECK_EVERY == 0 and prompt != (whole := make(conversation)):
+            self.is_sound = False
+            log.warning("abridging_stopped", model=self._model, reason="a full rendering gave another prompt")
+            return whole, None
+        if prompt is None:
+            prompt = make(conversation)
+            return prompt, self._abridged(conversation, conversation, prompt, prompt, make)
+        return prompt, self._abridged(conversation, shown, made, prompt, make) if renew else last
+
+    def _abridged(
+        self, conversation: Conversation, shown: Conversation, made: Prompt, whole: Prompt, make: Make
+    ) -> Abridgement | None:
+        """`shown` gave `made`, and is the conversation or stands for it. None unless the result gives `whole` again."""
+        results = iter(made.turns)
+        turns = [next(results) if message["role"] == "assistant" else None for message in shown.messages]
+        starts = [at for at in range(1, len(turns)) if turns[at] and not turns[at - 1]]
+        if whole.is_irregular or len(starts) < 2 or turns[0] or turns[-1]:
+            return None
+        chosen = self._chosen(shown.messages, turns, starts)
+        messages, tools = [message for message, _ in chosen], shown.tools and shown.tools[:1]
+        abridged = replace(shown, messages=messages, tools=tools)
+        try:
+            start, short = make(replace(abridged, messages=messages[: starts[-1] - len(turns)])), make(abridged)
+        except ApiError:
+            return None
+        ids, pieces = len(short.ids) - _shared(start.ids, short.ids), len(short.pieces or ())
+        pieces -= _shared(start.pieces or (), short.pieces or ()) if start.earlier == short.earlier else 0
+        kept = [message.get("kept") for message in conversation.messages]
+        found = Abridgement(abridged, kept, _without_last(short, ids, pieces), _without_last(whole, ids, pieces))
+        has_same_turns = short.turns == tuple(turn for _, turn in chosen if turn)
+        return found if has_same_turns and found.filled_in(short) == whole else None
+
+    def _chosen(
+        self, messages: list[Message], turns: list[TurnResult | None], starts: list[int]
+    ) -> list[tuple[Message, TurnResult | None]]:
+        """The abridgement's messages, each with the result that it must have. A step begins with a reply."""
+        steps = [range(*ends) for ends in pairwise([0, *starts, len(messages)])]
+        latest = {
+            (messages[at - 1]["role"], self._shape(messages[at], turns[at])): number
+            for number, step in enumerate(steps[:-1])
+            for at in step
+            if messages[at].get("kept") != "off"
+        }
+        numbers = {0, *latest.values(), len(steps) - 2, len(steps) - 1}
+        # A kept turn fits only after its own question or result. So that step comes too, and its turn is left plain.
+        is_kept = [isinstance(messages[step[0]].get("kept"), KeptTurn) for step in steps]
+        numbers |= {number - 1 for number in numbers if is_kept[number]}
+        plain = {steps[number][0] for number in numbers if is_kept[number] and number - 1 not in numbers}
+        chosen = (at for number in sorted(numbers) for at in steps[number])
+        return [(messages[at] | {"kept": "off"}, "off") if at in plain else (messages[at], turns[at]) for at in chosen]
+
+    def _shape(self, message: Message, result: TurnResult | None) -> tuple[object, ...]:
+        text, turn, calls = message["content"], message.get("kept"), message.get("tool_calls", ())
+        return (
+            (message["role"], not text, text.isspace(), "reasoning_content" in message, "name" in message),
+            (min(len(calls), 2), result, isinstance(turn, KeptTurn) and (not turn.reasoning, turn.is_closed)),
+            *filter(text.__contains__, self._cues),
+        )
+
+
+def _may_follow(last: Abridgement, messages: list[Message]) -> bool:
+    """Kept turns expire and are replaced, and a late result goes back to its call."""
+    known = len(last.kept)
+    return [message.get("kept") for message in messages[:known]] == last.kept and answer_own_calls(messages[known:])
+
+
+def _shared(first: Sequence[object], second: Sequence[object]) -> int:
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
+
+
+def _without_last(prompt: Prompt, ids: int, pieces: int) -> Prompt:
+    return replace(prompt, ids=prompt.ids[: -ids or None], pieces=(prompt.pieces or [])[: -pieces or None])
+
+
+def _growing(trial: str) -> Iterator[Conversation]:
+    tool = (TOOL_ROUND.tools or [])[0]
+    tools: list[Tool] = [tool | {"function": tool["function"] | {"name": name}} for name in ("first", "second")]
+    messages: list[Message] = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    for at, number in enumerate(map(int, trial)):
+        calls = [tool_call(f"call{at:03}{each:02}", "second", {"zone": f"zone {at}"}) for each in range(number)]
+        reply = {"role": "assistant", "content": "" if calls else f"Answer {at}", "reasoning_content": f"Thought {at}"}
+        results = [{"role": "tool", "content": f"Result {at}", "tool_call_id": call["id"]} for call in calls]
+        step = (
+            [reply | {"tool_calls": calls}, *results] if calls else [reply, {"role": "user", "content": f"And {at}?"}]
+        )
+        messages = messages + step
+        yield Conversation(messages, tools if trial.strip("0") else None)
