@@ -18,6 +18,7 @@ class Deadline:
 
     def __init__(self, seconds: float = WORK_SECONDS) -> None:
         self.is_abandoned = False  # nobody waits for the result any more
+        self.is_brief = seconds < WORK_SECONDS  # the work is on the event loop
         self._seconds = seconds
         self._next_look = 0.0
         self._began: float | None = None
@@ -33,3 +34,9 @@ class Deadline:
 
 
 current_deadline: ContextVar[Deadline | None] = ContextVar("deadline", default=None)
+
+
+def require_thread() -> None:
+    """Before a slow step that no deadline can interrupt. Work on the event loop then begins again on a thread."""
+    if (deadline := current_deadline.get()) and deadline.is_brief:
+        raise TooSlowError("the work needs a thread")

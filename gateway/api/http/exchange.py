@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote
 
 from gateway.access.caller import Caller
-from gateway.api.http.parsing import Body
+from gateway.api.http.parsing import NOT_BRACKET_OR_COMMA, Body
 from gateway.api.http.wire import ErrorFormat, to_json
 from gateway.config.schema import ServerConfig
 from gateway.telemetry.metrics import NONE
@@ -197,8 +197,9 @@ class Exchange:
 
 def _growth_in_parsing(body: bytes) -> int:
     """Roughly, in bytes. One wide character makes a whole string wide, and each value is an object."""
-    widening = 0 if body.isascii() and b"\\u" not in body else 3 * len(body)
-    return widening + 200 * min(body.count(b"{") + body.count(b"["), 250_000) + 40 * min(body.count(b","), 2_000_000)
+    widening = 0 if body.isascii() and body.rfind(b"\\u") < 0 else 3 * len(body)  # a fifth of the time of `in`
+    commas = (marks := body.translate(None, NOT_BRACKET_OR_COMMA)).count(b",")
+    return widening + 200 * min(len(marks) - commas, 250_000) + 40 * min(commas, 2_000_000)
 
 
 def _client_left() -> ApiError:
