@@ -3,6 +3,7 @@
 import time
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import compress, count
 
 from prometheus_client import Counter as Metric
 
@@ -21,13 +22,15 @@ class MemoryStore:
         self._next_sweep = 0.0
 
     async def get_many(self, owner: str, names: Sequence[bytes], renew: bool) -> list[bytes | None]:
-        now, entries, values = time.monotonic(), self._entries[owner], list[bytes | None]()
-        for name in names:
-            expires, value = entries.get(name) or (0, b"")
-            values.append(value if expires > now else None)
-            if renew and expires > now:
-                entries[name] = now + self._retention.ttl_seconds, value
-                entries.move_to_end(name)
+        now, entries = time.monotonic(), self._entries[owner]
+        values: list[bytes | None] = [None] * len(names)
+        for at in compress(count(), map(entries.__contains__, names)):
+            expires, value = entries[name := names[at]]
+            if expires > now:
+                values[at] = value
+                if renew:
+                    entries[name] = now + self._retention.ttl_seconds, value
+                    entries.move_to_end(name)
         return values
 
     async def put(self, owner: str, entries: Mapping[bytes, bytes]) -> bool:

@@ -10,7 +10,7 @@ from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel, EmbeddingModel, ServedModel
 from gateway.fleet.tasks import for_task
 from gateway.pipeline.images import with_images
-from gateway.pipeline.plan import text_for_backends
+from gateway.pipeline.plan import can_plan_inline, text_for_backends
 from gateway.pipeline.pooling import uncut_ids
 from gateway.pipeline.prompts import make_prompts
 from gateway.pipeline.resolve import resolve
@@ -46,7 +46,8 @@ async def prompt_on(model: ServedModel, target: Target, asked: Job, caller: Call
         chat = for_task(model, ChatModel, "generate", asked.model or target.name)
         job = await with_images(resolve(asked, chat, target, caller), chat, caller)
         job, history = await with_history(job, chat, target, caller)
-        prompt = await caller.run(lambda: next(make_prompts(job, chat, chat.prompt_limit(chat.outer_window))))
+        limit = chat.prompt_limit(chat.outer_window)
+        prompt = await caller.run(lambda: next(make_prompts(job, chat, limit)), inline=can_plan_inline(job, chat))
     except PromptTooLongError as error:
         message = f"has {error}, which is too far beyond the model's context to be counted"
         raise invalid(asked.prompt_parameter, message, "context_length_exceeded") from None

@@ -11,6 +11,7 @@ from gateway.formats.parse_options import ParseOptions
 from gateway.grammar.relaxing import FOR_WEAKER_GRAMMARS
 from gateway.pipeline.grammar import Grammars, grammars_for
 from gateway.pipeline.prompts import prompts_that_fit, starts_freely
+from gateway.pipeline.turns.resuming import Resumed
 from gateway.prompt.prompter import Prompter
 from gateway.prompt.text_form import TextForm, text_form
 from gateway.routing.prefixes import Affinity
@@ -23,6 +24,7 @@ from gateway.types.prompt import Prompt
 
 # Beyond these sizes, encoding would hold up other streams for more than a few milliseconds.
 INLINE_BYTES, INLINE_BYTES_FAST = 12_000, 48_000
+_INLINE_RESUMED_BYTES = 2**20
 _SEEDS = 2**63
 Part = TypeVar("Part")
 
@@ -49,10 +51,14 @@ def can_plan_inline(job: ResolvedJob, model: ChatModel) -> bool:
     if job.needs_grammar or job.trim_history:
         return False
     chat = job.input
-    if isinstance(chat, Conversation) and (_has_nested_values(chat) or chat.image_parts or _may_need_trials(chat)):
+    if not isinstance(chat, Conversation):
+        return job.size <= INLINE_BYTES
+    if (job.tools and _has_tool_grammars(job)) or chat.image_parts or _may_need_trials(chat):
         return False
-    uses_fast_encoder = model.prompter.encoder.is_fast and isinstance(job.input, Conversation)
-    return job.size <= (INLINE_BYTES_FAST if uses_fast_encoder else INLINE_BYTES)
+    size = job.size
+    if isinstance(chat, Resumed) and size <= _INLINE_RESUMED_BYTES and not model.needs_text:
+        size = chat.resumption.new_bytes
+    return size <= (INLINE_BYTES_FAST if model.prompter.encoder.is_fast else INLINE_BYTES)
 
 
 def _may_need_trials(conversation: Conversation) -> bool:
@@ -60,12 +66,8 @@ def _may_need_trials(conversation: Conversation) -> bool:
     return bool(conversation.template_kwargs) and any(map(is_instruction, conversation.messages[1:]))
 
 
-def _has_nested_values(conversation: Conversation) -> bool:
-    """A template may indent them, to a hundred times their size in the request."""
-    variables = conversation.template_kwargs
-    if conversation.tools or (variables and any(isinstance(value, dict | list) for value in variables.values())):
-        return True
-    return any("tool_calls" in message for message in conversation.messages)
+def _has_tool_grammars(job: ResolvedJob) -> bool:
+    return job.tool_choice.allowed is not None or any(tool["function"].get("strict") for tool in job.tools.values())
 
 
 def make_plan(job: ResolvedJob, model: ChatModel, key_name: str | None) -> Plan[Choice]:

@@ -9,7 +9,6 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import compress, count, pairwise
 from operator import ne
 
@@ -20,12 +19,14 @@ from gateway.prompt.results import answer_own_calls
 from gateway.prompt.template import TOOL_ROUND
 from gateway.telemetry.logs import log
 from gateway.types.conversation import Conversation, Message, Tool, tool_call
+from gateway.types.deadline import require_thread
 from gateway.types.errors import ApiError
 from gateway.types.prompt import Prompt, checksum_of
 from gateway.types.turn import KeptTurn, TurnResult
 
 Make = Callable[[Conversation], Prompt]
 CHECK_EVERY = 64
+_BRIEF_TOKENS = 10_000
 # The texts that a template looks for in a message, such as `/no_think`.
 _CUE = re.compile(r"""['"]([^'"]+)['"]\s+(?:not\s+)?in\b|(?:starts|ends)with\(\s*['"]([^'"]+)""")
 # For each step, its number of calls. A step with none ends in a question.
@@ -41,6 +42,10 @@ class Abridgement(Struct, frozen=True):
     def followed_by(self, conversation: Conversation) -> Conversation:
         messages = self.conversation.messages + conversation.messages[len(self.kept) :]
         return replace(conversation, messages=messages, tools=self.conversation.tools)
+
+    def before_full_rendering(self) -> None:
+        if len(self.whole.ids) > _BRIEF_TOKENS:
+            require_thread()
 
     def filled_in(self, made: Prompt) -> Prompt | None:
         """The whole conversation's prompt. None if the abridgement's part of `made` is not as it was."""
@@ -68,12 +73,19 @@ class Abridger:
         self._model, self._make = model, make
         cues = {"".join(found) for found in _CUE.findall(template_source)}
         self._cues = [cue for cue in cues if not cue.isidentifier()]  # the others are the names of fields
-        self._uses = count()
+        self._uses, self._failed_sample = 0, False
+        self._passed_trials: bool | None = None
         self.identity = secrets.token_bytes(16)  # a model that is loaded again may render otherwise
 
-    @cached_property
+    @property
     def is_sound(self) -> bool:
-        """Whether both ways give the same prompts in trials. They are run when it is first asked."""
+        """The trials run before the first abridgement is made, so a model that gets only short chats has none."""
+        if self._passed_trials is None:
+            require_thread()
+            self._passed_trials = self._passes_trials()
+        return self._passed_trials and not self._failed_sample
+
+    def _passes_trials(self) -> bool:
         for trial in _TRIALS:
             earlier = list[Abridgement]()
             with suppress(ApiError):
@@ -91,18 +103,27 @@ class Abridger:
         """Also gives the abridgement for later turns. `last` must be of messages with which this one begins."""
         if not self.is_sound:
             return make(conversation), None
-        prompt = None
         if last and _may_follow(last, conversation.messages):
             with suppress(ApiError):  # the whole conversation's error names the right message
                 prompt = last.filled_in(made := make(shown := last.followed_by(conversation)))
-        if prompt and next(self._uses) % CHECK_EVERY == 0 and prompt != (whole := make(conversation)):
-            self.is_sound = False
-            log.warning("abridging_stopped", model=self._model, reason="a full rendering gave another prompt")
-            return whole, None
-        if prompt is None:
-            prompt = make(conversation)
-            return prompt, self._abridged(conversation, conversation, prompt, prompt, make)
-        return prompt, self._abridged(conversation, shown, made, prompt, make) if renew else last
+                if prompt and self._passes_sample(conversation, last, prompt, make):
+                    return prompt, self._abridged(conversation, shown, made, prompt, make) if renew else last
+        if last:
+            last.before_full_rendering()
+        prompt = make(conversation)
+        return prompt, self._abridged(conversation, conversation, prompt, prompt, make)
+
+    def _passes_sample(self, conversation: Conversation, last: Abridgement, prompt: Prompt, make: Make) -> bool:
+        if self._uses % CHECK_EVERY == 0:
+            last.before_full_rendering()
+            whole = None
+            with suppress(ApiError):
+                whole = make(conversation)
+            if prompt != whole:
+                self._failed_sample = True
+                log.warning("abridging_stopped", model=self._model, reason="a full rendering gave another prompt")
+        self._uses += 1
+        return self.is_sound
 
     def _abridged(
         self, conversation: Conversation, shown: Conversation, made: Prompt, whole: Prompt, make: Make
@@ -162,7 +183,10 @@ def _may_follow(last: Abridgement, messages: list[Message]) -> bool:
 
 
 def _shared(first: Sequence[object], second: Sequence[object]) -> int:
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
+    """The length of their common start. It is nearly all of `first`, and slices compare much faster than items."""
+    start = max(0, len(first) - 64)
+    start = start if first[:start] == second[:start] else 0
+    return next(compress(count(start), map(ne, first[start:], second[start:])), min(len(first), len(second)))
 
 
 def _without_last(prompt: Prompt, ids: int, pieces: int) -> Prompt:

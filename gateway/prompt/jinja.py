@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from gateway.prompt.limit import TextMeter
-from gateway.types.deadline import Deadline
+from gateway.types.deadline import Deadline, require_thread
 from gateway.types.errors import SetupError
 
 _MAX_REPEATED, _MAX_POWER = 2**24, 2**16
@@ -83,6 +83,8 @@ def _tojson(
 ) -> str:
     if isinstance(value, Unquoted):
         return value
+    if indent is not None:
+        require_thread()
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     meter: TextMeter = context["_json_meter"]
     # Only indentation makes JSON much longer than it was in the request.

@@ -29,12 +29,14 @@ from gateway.prompt.splice import Spliced, Splicer, joined
 from gateway.prompt.template import ChatTemplate, template_sources
 from gateway.prompt.tokenizer import ModelTokenizer, declared_stop_ids
 from gateway.types.conversation import Conversation, Message
+from gateway.types.deadline import require_thread
 from gateway.types.errors import ApiError, invalid, unsupported
 from gateway.types.image import Image
 from gateway.types.prompt import Prompt, checksum_of
 from gateway.types.turn import KeptTurn, Miss, TurnResult
 
 _ENDING_CHARACTERS = 200  # more than an empty block of reasoning has
+_BRIEF_CHARACTERS, _BRIEF_CHARACTERS_FAST = 24_000, 96_000  # a template may make much of a small request
 
 
 class Prompter(ModelTokenizer):
@@ -145,6 +147,8 @@ class Prompter(ModelTokenizer):
             if not turns:
                 raise
             return dict.fromkeys(turns, "template")
+        if len(text) > (_BRIEF_CHARACTERS_FAST if self.encoder.is_fast else _BRIEF_CHARACTERS):
+            require_thread()
         spliced = Spliced([], text, {})
         if turns:
             spliced = self.splicer.splice(

@@ -58,7 +58,7 @@ class Agent:
         monkeypatch.setattr("gateway.prompt.jinja.datetime", SimpleNamespace(now=lambda: self.now))
         # No full rendering may stand in for a wrong short one.
         monkeypatch.setattr(abridging, "CHECK_EVERY", 10**9)
-        monkeypatch.setattr(prompter.abridger, "_uses", count(1))
+        monkeypatch.setattr(prompter.abridger, "_uses", 1)
         render = type(prompter).from_conversation
 
         def watched(conversation, **options):

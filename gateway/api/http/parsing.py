@@ -18,8 +18,8 @@ MAX_NESTING = 64
 # The parser holds the GIL, and `[],` takes 20 times its size in memory.
 _MAX_VALUES, _MAX_CONTAINERS = 2_000_000, 250_000
 _SLICE_BYTES = 2**16
-_NOT_BRACKET_OR_COMMA = bytes(set(range(256)) - set(b"[{,"))
-_NOT_BRACKET = _NOT_BRACKET_OR_COMMA + b","
+NOT_BRACKET_OR_COMMA = bytes(set(range(256)) - set(b"[{,"))
+_NOT_BRACKET = NOT_BRACKET_OR_COMMA + b","
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -44,7 +44,7 @@ def decode(data: bytes | str) -> Any:
 
 def _require_few_values(data: bytes) -> None:
     """Counts the brackets and commas outside strings, in a few passes that are much quicker than parsing."""
-    marks = data.translate(None, _NOT_BRACKET_OR_COMMA)
+    marks = data.translate(None, NOT_BRACKET_OR_COMMA)
     if len(marks) <= _MAX_CONTAINERS:  # even with those inside strings
         return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")

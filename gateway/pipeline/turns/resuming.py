@@ -45,6 +45,7 @@ class Resumption:
         before_turns = (end for end in ends if end == len(messages) or messages[end]["role"] == "assistant")
         self._earlier, last = store.first_of(self._own[: 1 + end] for end in before_turns)
         self.lookup, self._last = (last.lookup, last.abridgement) if last else (None, None)
+        self.new_bytes = sum(map(len, self._own[len(self._earlier) if self._last else 0 :]))  # to be rendered
 
     def prompt(self, conversation: "Resumed", abridger: Abridger, make: Make) -> Prompt:
         is_due = len(self._own) - len(self._earlier) >= _STRIDE
