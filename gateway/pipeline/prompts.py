@@ -100,7 +100,7 @@ def make_prompts(job: ResolvedJob, model: ChatModel, limit: PromptLimit) -> Iter
 
     def make(chat: Conversation) -> Prompt:
         if isinstance(chat, Resumed) and len(chat.messages) == length:  # and so not trimmed
-            prompt = chat.resumption.prompt(chat, prompter.abridger, render)
+            prompt = chat.resumption.prompt(chat, prompter, render)
             limit.check_tokens(len(prompt.ids))
         else:
             prompt = render(chat)

@@ -1,17 +1,19 @@
 """Makes a long conversation's next prompt from a short conversation that stands in for it.
 
-The abridgement has the opening, one tool, and the steps that have the latest message of each shape. It is rendered
+The abridgement has the opening, a made-up tool, and the steps that have the latest message of each shape. It is rendered
 with the new messages after it. If its own part comes out as it did before, so would the steps that it leaves out, and
 their ids take its place. If not, the template has rewritten the history, and the whole is rendered.
 """
 
 import re
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import compress, count, pairwise
+from itertools import chain, compress, count, pairwise
 from operator import ne
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -26,6 +28,8 @@ from gateway.types.turn import KeptTurn, TurnResult
 
 Make = Callable[[Conversation], Prompt]
 CHECK_EVERY = 64
+_MADE_UP = "zq_made_up_tool"
+_PARSED_GROWTH = 32  # at worst, for arguments that are all empty lists
 _BRIEF_TOKENS = 10_000
 # The texts that a template looks for in a message, such as `/no_think`.
 _CUE = re.compile(r"""['"]([^'"]+)['"]\s+(?:not\s+)?in\b|(?:starts|ends)with\(\s*['"]([^'"]+)""")
@@ -43,6 +47,14 @@ class Abridgement(Struct, frozen=True):
         messages = self.conversation.messages + conversation.messages[len(self.kept) :]
         return replace(conversation, messages=messages, tools=self.conversation.tools)
 
+    def size(self, id_bytes: int) -> int:
+        """In bytes of memory. `id_bytes` is for an id that the encoder gave."""
+        size = _PARSED_GROWTH * len(msgspec.msgpack.encode(self.conversation.messages))
+        for prompt in (self.short, self.whole):
+            pieces = chain(prompt.pieces or (), *(before for before, _ in prompt.earlier))
+            size += sum(map(sys.getsizeof, pieces)) + id_bytes * len(prompt.ids)
+        return size
+
     def before_full_rendering(self) -> None:
         if len(self.whole.ids) > _BRIEF_TOKENS:
             require_thread()
@@ -55,7 +67,10 @@ class Abridgement(Struct, frozen=True):
         parts = (made.ids, short.ids), (pieces, own), (made.earlier, short.earlier), (made.turns, short.turns)
         if made.is_irregular or any(now[: len(before)] != before for now, before in parts):
             return None
-        pieces = (whole.pieces or []) + pieces[len(own) :]
+        new = [pieces[len(own) :], *(before for before, _ in later[1:]), (later and made.pieces) or []]
+        if _MADE_UP in "".join(chain(*new)):  # the template lists the tools here
+            return None
+        pieces = (whole.pieces or []) + new[0]
         later = later and ((pieces, later[0][1]), *later[1:])
         return replace(
             made,
@@ -86,16 +101,16 @@ class Abridger:
         return self._passed_trials and not self._failed_sample
 
     def _passes_trials(self) -> bool:
+        agreements = list[bool]()
         for trial in _TRIALS:
             earlier = list[Abridgement]()
             with suppress(ApiError):
                 for conversation in _growing(trial):
                     whole = self._make(conversation)
-                    for each in earlier[-3:]:
-                        if each.filled_in(self._make(each.followed_by(conversation))) not in (None, whole):
-                            return False
+                    short = (each.filled_in(self._make(each.followed_by(conversation))) for each in earlier[-3:])
+                    agreements += (prompt == whole for prompt in short if prompt)
                     earlier += filter(None, [self._abridged(conversation, conversation, whole, whole, self._make)])
-        return True
+        return bool(agreements) and all(agreements)
 
     def prompt(
         self, conversation: Conversation, last: Abridgement | None, make: Make, *, renew: bool
@@ -135,7 +150,7 @@ class Abridger:
         if whole.is_irregular or len(starts) < 2 or turns[0] or turns[-1]:
             return None
         chosen = self._chosen(shown.messages, turns, starts)
-        messages, tools = [message for message, _ in chosen], shown.tools and shown.tools[:1]
+        messages, tools = [message for message, _ in chosen], shown.tools and [_tool(_MADE_UP)]
         abridged = replace(shown, messages=messages, tools=tools)
         try:
             start, short = make(replace(abridged, messages=messages[: starts[-1] - len(turns)])), make(abridged)
@@ -193,9 +208,13 @@ def _without_last(prompt: Prompt, ids: int, pieces: int) -> Prompt:
     return replace(prompt, ids=prompt.ids[: -ids or None], pieces=(prompt.pieces or [])[: -pieces or None])
 
 
-def _growing(trial: str) -> Iterator[Conversation]:
+def _tool(name: str) -> Tool:
     tool = (TOOL_ROUND.tools or [])[0]
-    tools: list[Tool] = [tool | {"function": tool["function"] | {"name": name}} for name in ("first", "second")]
+    return tool | {"function": tool["function"] | {"name": name}}
+
+
+def _growing(trial: str) -> Iterator[Conversation]:
+    tools = [_tool("first"), _tool("second")]
     messages: list[Message] = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     for at, number in enumerate(map(int, trial)):
         calls = [tool_call(f"call{at:03}{each:02}", "second", {"zone": f"zone {at}"}) for each in range(number)]

@@ -55,6 +55,7 @@ class Encoder:
         self._standard: Tokenizer | None = None
         self._fast = self._fast_encoder() if serving else None
         self.is_fast = self._fast is not None
+        self.id_bytes = _SHARED_ID_BYTES if self._fast else _ID_BYTES
         if serving and not self.is_fast:
             self._standard = self._twin()
         # Keyed by text, not by a message's place: some templates rewrite earlier turns.
@@ -83,7 +84,7 @@ class Encoder:
         aliased[first_marker::2] = [self._aliases[marker] for marker in markers]
         ids = limit.encode(self.encode_text, "".join(aliased), tokens_before)
         self._require_markers(ids, markers)
-        size = sum(map(sys.getsizeof, run)) + len(ids) * (_SHARED_ID_BYTES if self._fast else _ID_BYTES)
+        size = sum(map(sys.getsizeof, run)) + len(ids) * self.id_bytes
         chunk = _Chunk(tuple(ids), any(map(self.losses.loses, texts)), size + _ENTRY_OVERHEAD)
         if chunk.size <= CACHE_BYTES // 4:
             with self._lock:

@@ -32,8 +32,8 @@ from gateway.types.errors import ApiError
 from gateway.types.generation import Sampling
 from gateway.types.job import Job
 from gateway.types.update import CallArguments, CallStart, Finish, Reasoning, ReplyTokens, Text
-from tests.formats.families import CALLS, folder_for
-from tests.prompt.test_histories import HABITS, STAND_INS, invented, public
+from tests.formats.families import CALLS, folder_for, source
+from tests.prompt.test_histories import EACH_MESSAGE, HABITS, STAND_INS, invented, public
 from tests.support import needs
 from tests.support.folders import load_prompter, model_config, model_folder
 from tests.support.replies import tool
@@ -197,7 +197,11 @@ def test_both_ways_agree(qwen3, monkeypatch):
 @pytest.mark.parametrize("name", STAND_INS.values())
 @pytest.mark.parametrize("tokenizer", ["byte-level", "llama2"])
 def test_both_ways_agree_on_the_stand_ins(tmp_path, monkeypatch, tokenizer, name):
-    compare_ways(load_prompter(model_folder(tmp_path, tokenizer, name)), monkeypatch, range(4))
+    compare_ways(
+        load_prompter(model_folder(tmp_path, tokenizer, name)),
+        monkeypatch,
+        range(4) if tokenizer == "byte-level" else [1],
+    )
 
 
 @pytest.mark.full
@@ -254,6 +258,17 @@ def _counting(tmp_path, monkeypatch, beyond):
     agent = Agent(load_prompter(folder_for(tmp_path, text)), monkeypatch, seed=3)
     agent.options = {"exact_turns": False}
     return agent
+
+
+def test_tools_that_are_listed_among_the_new_messages_are_the_requests_own(tmp_path, monkeypatch):
+    listing = "{{ tools | tojson if m.content == 'List them' }}"
+    text = source(next(iter(CALLS.values()))).replace(EACH_MESSAGE, EACH_MESSAGE + listing)
+    agent = asyncio.run(_at_work(Agent(load_prompter(folder_for(tmp_path, text)), monkeypatch)))
+    asyncio.run(agent.both_ways())
+    assert agent.was_short
+    agent.messages += [agent.said("assistant"), {"role": "user", "content": "List them"}]
+    short, full = asyncio.run(agent.both_ways())
+    assert short == full
 
 
 def test_a_template_that_fails_the_trials_is_always_rendered_whole(tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ from msgspec.structs import astuple
 
 from gateway.access.checkpoints import Checkpoints, Prefix
 from gateway.pipeline.turns.identity import Trail
-from gateway.prompt.abridging import Abridgement, Abridger, Make
+from gateway.prompt.abridging import Abridgement, Make
+from gateway.prompt.prompter import Prompter
 from gateway.types.conversation import Conversation
 from gateway.types.prompt import Prompt
 from gateway.types.turn import KeptTurn, Miss
@@ -14,7 +15,8 @@ from gateway.types.turn import KeptTurn, Miss
 MIN_MESSAGES = 12  # fewer are rendered as quickly as their abridgement is
 _STRIDE = 8  # messages from one checkpoint to the next
 _MOST_NEW = 64
-_MESSAGE_BYTES, _ID_BYTES, _TEXT_COPIES = 1500, 40, 9  # a text is held as bytes, and twice at up to 4 bytes a character
+_MESSAGE_BYTES = 1000  # its digests and its entries in tables
+_STORED_GROWTH = 12  # a kept turn is held as bytes, parsed, and as an object for each id
 _encode = msgspec.msgpack.Encoder().encode  # unlike `==`, it tells 1 from 1.0 and True, and keeps a dict's order
 
 
@@ -47,14 +49,14 @@ class Resumption:
         self.lookup, self._last = (last.lookup, last.abridgement) if last else (None, None)
         self.new_bytes = sum(map(len, self._own[len(self._earlier) if self._last else 0 :]))  # to be rendered
 
-    def prompt(self, conversation: "Resumed", abridger: Abridger, make: Make) -> Prompt:
+    def prompt(self, conversation: "Resumed", prompter: Prompter, make: Make) -> Prompt:
         is_due = len(self._own) - len(self._earlier) >= _STRIDE
         plain = Conversation(*astuple(conversation)[:-1])  # or the new checkpoint would hold the old one
-        prompt, abridgement = abridger.prompt(plain, self._last, make, renew=is_due)
+        prompt, abridgement = prompter.abridger.prompt(plain, self._last, make, renew=is_due)
         if is_due or abridgement is not self._last:
             stored = sum(map(len, filter(None, self.lookup.values.values()))) if self.lookup else 0
-            size = _TEXT_COPIES * (sum(map(len, self._own)) + stored) + _MESSAGE_BYTES * len(self._own)
-            size += _ID_BYTES * (len(abridgement.whole.ids) + len(abridgement.short.ids)) if abridgement else 0
+            size = sum(map(len, self._own)) + _MESSAGE_BYTES * len(self._own) + _STORED_GROWTH * stored
+            size += abridgement.size(prompter.encoder.id_bytes) if abridgement else 0
             self._store.replace(self._earlier, self._own, Checkpoint(self.lookup, abridgement), size)
         return prompt
 
