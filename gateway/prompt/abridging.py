@@ -1,8 +1,8 @@
 """Makes a long conversation's next prompt from a short conversation that stands in for it.
 
-The abridgement has the opening, a made-up tool, and the steps that have the latest message of each shape. It is rendered
-with the new messages after it. If its own part comes out as it did before, so would the steps that it leaves out, and
-their ids take its place. If not, the template has rewritten the history, and the whole is rendered.
+The abridgement has the opening, a made-up tool, and the steps that have the latest message of each shape. It is
+rendered with the new messages after it. If its own part comes out as it did before, so would the steps that it leaves
+out, and their ids take its place. If not, the template has rewritten the history, and the whole is rendered.
 """
 
 import re
