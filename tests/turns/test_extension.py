@@ -73,6 +73,16 @@ def test_reasoning_that_the_client_dropped_in_a_tool_loop_is_restored_with_a_not
     assert (talk.extends, talk.turns, notices_of(talk.response)) == (True, "1/1", "reasoning_restored")
 
 
+@pytest.mark.full
+def test_a_long_tool_loop_extends_itself_from_checkpoint_to_checkpoint(qwen):
+    talk = Talk(qwen.gateway, "A long task", tools=TOOLS)
+    for turn in range(20):
+        qwen.engine.say(oddly_split(qwen.engine, THOUGHT + CALL))
+        talk.ask()
+        assert (talk.extends, talk.turns) == (True, f"{turn}/{turn}" if turn else None)
+        talk.answer(f"Result {turn}. " * 300)
+
+
 def test_reasoning_that_the_template_strips_stays_stripped(qwen):
     talk = _after(qwen, THOUGHT + "Yes.", "Strip")
     talk.answer().ask()
