@@ -17,15 +17,18 @@ _MOVING_SECONDS = 0.3  # a queue in which none has waited so long is no sign of 
 _STUCK_SECONDS = 1  # an engine that has room starts a request sooner, even if it gathers them into batches
 # A limit that is not met again for so long is forgotten. A refusal is cheap to get again; a recall is not.
 _QUEUE_MEMORY_SECONDS, _REFUSAL_MEMORY_SECONDS = 60, 2
+_MORE_SPARE = 3  # times as many, once the spare requests have run out and left slots idle
+_DIP_SECONDS = 2  # vLLM counts after a step's replies have ended and before it fills their slots, so its gauge dips
 
 
-class Sent(Struct, frozen=True, eq=False):
+class Sent(Struct, eq=False):
     """A generation that has given no token yet."""
 
     at: float
     priority: int
     is_streamed: bool  # else it gives none until it ends, and may well be running
     recall: Callable[[], None]
+    is_running: bool = False  # a reading has shown it. A later one may still count what was called back since
 
 
 class CapacityLearner:
@@ -35,7 +38,8 @@ class CapacityLearner:
         self.capacity = self.nominal = nominal
         self.is_assumed = is_assumed
         self._step = nominal  # of the next rise
-        self._forget_at = 0.0
+        self._forget_at = self._more_spare_until = 0.0
+        self._peak, self._peak_at = 0, 0.0  # the most that ran lately
 
     def refused(self, now: float, in_flight: int) -> None:
         """The engine has said that it is full, with so many other generations of ours."""
@@ -50,10 +54,14 @@ class CapacityLearner:
         recalled: list[Sent] = []
         if self.may_forget(now):
             self.capacity = self.nominal
+        if load and (load.running >= self._peak or now - self._peak_at > _DIP_SECONDS):
+            self._peak, self._peak_at = load.running, now
         if load and load.waiting:
             if load.running:  # else the reading is from between two batches, and shows no limit
                 recalled = self._follow_queue(now, load, in_flight, sent, urgency)
         else:
+            if load and load.running < self._peak and in_flight >= self.capacity:
+                self._more_spare_until = now + _QUEUE_MEMORY_SECONDS
             # Gauges lag, so an empty queue is no proof that all of ours run.
             silent = sum(now - each.at >= READING_SECONDS for each in sent)
             self._rise(max(in_flight - silent, min(in_flight, load.running)) if load else in_flight, in_flight)
@@ -67,12 +75,20 @@ class CapacityLearner:
             self.capacity = max(self.capacity, running + self._step)
 
     def _follow_queue(self, now: float, load: Load, in_flight: int, sent: Sequence[Sent], urgency: float) -> list[Sent]:
+        answering = in_flight - len(sent)
+        for each in sent[: max(0, min(in_flight - load.waiting, load.running) - answering)]:
+            each.is_running = True
+        sent = [each for each in sent if not each.is_running]
+        starting = min(load.waiting, self._peak - load.running)
+        load = Load(load.running + starting, load.waiting - starting)
         waiting = _surely_waiting(load, in_flight, sent)
         # Beside other gateways, ours are taken to wait in the same proportion as all. That evens out the shares.
         share = round(in_flight * load.waiting / (load.running + load.waiting))
         count = min(len(sent), max(len(waiting), share))
         running = min(in_flight - count, load.running)
         spare = 1 + math.isqrt(load.running) // 3  # the same for all gateways, so that they start requests equally fast
+        if now < self._more_spare_until:
+            spare *= _MORE_SPARE
         longest_wait = now - sent[-count].at if count else 0
         overtaken = _overtaken(waiting, urgency)
         if longest_wait >= _STUCK_SECONDS:

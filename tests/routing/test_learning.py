@@ -94,3 +94,52 @@ def test_a_limit_is_forgotten_once_it_is_not_met_and_a_stated_one_is_never_excee
     assert not learner.read(30, Load(0, 0), 0, [], math.inf) and learner.capacity == 5
     assert not learner.read(62, Load(0, 0), 0, [], math.inf) and learner.capacity == 16
     assert not learner.read(63, Load(16, 0), 16, [], math.inf) and learner.capacity == 16
+
+
+def stepwise(slots, tokens, step_seconds, streamed, steps=400):
+    """As vLLM: a request joins two steps after it is sent, and the gauges count before free slots are filled."""
+    each, arriving, waiting, running, used = Process(), {}, [], {}, 0
+    load, next_step, next_reading, step = Load(0, 0), 0.0, 0.25, 0
+    while step < steps:
+        now = min(next_step, next_reading)
+        if now == next_step:
+            step, next_step = step + 1, now + step_seconds
+            for sent in [sent for sent, end in running.items() if end == step]:
+                del running[sent]
+                each.sent.pop(sent, None)
+                each.in_flight -= 1
+            load = Load(len(running), len(waiting))
+            waiting += arriving.pop(step, [])
+            while waiting and len(running) < slots:
+                running[waiting.pop(0)] = step + tokens
+            each.sent = {sent: None for sent in each.sent if not streamed or running.get(sent) != step + tokens - 1}
+            used += len(running)
+        else:
+            before = each.learner.capacity
+            recalled = each.learner.read(now, load, each.in_flight, list(each.sent), math.inf)
+            next_reading += 0.25 if recalled or each.learner.capacity != before or not load.waiting else 1
+            for sent in recalled:
+                next(queue for queue in (waiting, *arriving.values()) if sent in queue).remove(sent)  # not running
+                del each.sent[sent]
+                each.in_flight -= 1
+        while each.in_flight < each.learner.capacity:
+            each.sent[sent := Sent(now, 0, streamed, print)] = None
+            each.in_flight += 1
+            arriving.setdefault(step + 2, []).append(sent)
+    return used / (slots * (steps - 2)), each.learner.capacity
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("step_seconds", [0.03, 0.2, 0.33, 0.7])
+@pytest.mark.parametrize(("slots", "tokens"), [(4, 8), (4, 64), (32, 8)])
+def test_replies_that_end_together_leave_no_slot_idle(slots, tokens, step_seconds, streamed):
+    busy, capacity = stepwise(slots, tokens, step_seconds, streamed)
+    assert busy >= 0.95
+    assert capacity <= 2 * slots * max(1, 1 / (tokens * step_seconds))
+
+
+def test_a_reading_that_still_counts_what_was_called_back_takes_no_long_prefill():
+    learner, sent = CapacityLearner(256, is_assumed=True), [Sent(0, 0, True, print) for _ in range(30)]
+    assert learner.read(1, Load(4, 26), 30, sent, math.inf) == sent[5:]
+    assert learner.read(1.25, Load(4, 26), 5, sent[:5], math.inf) == [] and learner.capacity == 5
+    assert learner.read(1.5, Load(4, 26), 5, sent[:5], urgency=-1) == [sent[4]]
