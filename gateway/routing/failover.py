@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from gateway.backends.base import BackendError
+from gateway.backends.base import BackendError, BusyError
 from gateway.output.loops import FIRST_CHECK_TOKENS
 from gateway.output.validation import DeltaValidator
 from gateway.prompt.budget import Budget, budget_for
@@ -80,6 +80,11 @@ class FailoverStream:
             self.prompt_is_sent = False
             if not self._has_token and slot.put_back(failure, has_answered=self._count > count_before):
                 continue
+            if self._has_token and isinstance(failure, BusyError) and not self._obstacle_to_resuming():
+                rest = await self._rest()  # the engine filled up between two rounds, which is no failure
+                if not rest.refusal_by(replica) and slot.put_back(failure, has_answered=True):
+                    request = rest
+                    continue
             slot.fail(failure, has_answered=self._count > count_before)
             if request.job.streamed and self._count > count_before:
                 if isinstance(failure, _OtherPromptError):

@@ -162,3 +162,17 @@ def test_a_sentencepiece_reply_that_follows_a_marker_is_exact(cleanup, start_gat
     tgi.recite(ids)
     assert ask(gateway)[::2] == ([*ids, tgi.end_id], "")
     assert_exact(tgi, ids)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_later_round_that_finds_tgi_full_waits_and_goes_on(tgi, start_gateway, stream):
+    gateway = start_gateway(one_model(tgi.backend(), routing={"max_attempts": 1, "max_resumes": 0}))
+    whole, full = Script(" word", ends=False), Script(status=429)
+    scripts = iter([whole, full, full, whole, full, whole])
+    tgi.script = lambda _: next(scripts)
+    got, choice, notices = ask(gateway, stream, max_tokens=2100)
+    assert (got, choice["truncation"]["cause"], notices) == (words(tgi, 2100), "request_limit", "")
+    prompt, *_, last = (tgi.encode(body["inputs"]) for body in tgi.requests)
+    assert last == prompt + got[:2048]
+    assert gateway.metric("gateway_tokens_total") == len(prompt) + 2100
