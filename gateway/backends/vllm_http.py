@@ -16,10 +16,10 @@ from gateway.backends.keywords import ignored_keyword
 from gateway.backends.remote import ErrorEvent, RemoteBackend, Tokens
 from gateway.backends.remote_embeddings import Indexed, PromptUsage, embed, in_order
 from gateway.backends.vllm_common import SUPPORTED, beyond_limits, finish_of, sampling_arguments, text_constraint
-from gateway.backends.xgrammar import schema_notices, structural_tag
+from gateway.backends.xgrammar import for_xgrammar, schema_notices, structural_tag
 from gateway.model.image_files import data_url
 from gateway.types.conversation import Conversation
-from gateway.types.generation import Delta, Generation, Logprobs, Sampling
+from gateway.types.generation import Delta, Generation, Logprobs, Sampling, Schema
 from gateway.types.image import Image
 from gateway.types.notice import Notices
 from gateway.types.pooling import Batch, Pooled, pack
@@ -149,6 +149,9 @@ class VllmHttpBackend(RemoteBackend):
     def refusal(self, sampling: Sampling) -> Refusal | None:
         refusal = super().refusal(sampling) or beyond_limits(sampling)
         return refusal or ignored_keyword(sampling.schema, "vllm-http", lambda _: ())
+
+    def enforced(self, schema: Schema) -> Schema:
+        return for_xgrammar(schema)
 
     def notices(self, sampling: Sampling) -> Notices:
         return schema_notices(sampling.schema)
