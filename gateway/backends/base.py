@@ -11,7 +11,7 @@ from gateway.config.schema import BackendConfig, ModelConfig
 from gateway.model.files import ModelFiles, Pooler
 from gateway.model.vocabulary import Vocabulary
 from gateway.telemetry.metrics import BackendMetrics
-from gateway.types.generation import Delta, Generation, Sampling
+from gateway.types.generation import Delta, Generation, Sampling, Schema
 from gateway.types.image import Image
 from gateway.types.notice import Notices
 from gateway.types.pooling import Batch, Pooled
@@ -199,6 +199,10 @@ class Backend(ABC):
     def notices(self, sampling: Sampling) -> Notices:
         """What the client must be told when this engine serves such a request."""
         return ()
+
+    def enforced(self, schema: Schema) -> Schema:
+        """Without the keywords that this engine is not given."""
+        return schema
 
     def refusal(self, sampling: Sampling) -> Refusal | None:
         parameter = next(filter(sampling.uses, self._lacking), None)

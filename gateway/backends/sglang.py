@@ -13,10 +13,10 @@ from gateway.backends.base import BackendError, BusyError, EngineInfo, Load, Ref
 from gateway.backends.http import error_for
 from gateway.backends.keywords import ignored_keyword
 from gateway.backends.remote import ErrorEvent, RemoteBackend, Size, Tokens
-from gateway.backends.xgrammar import schema_notices, structural_tag
+from gateway.backends.xgrammar import for_xgrammar, schema_notices, structural_tag
 from gateway.grammar.schemas import regex_of
 from gateway.types.conversation import Conversation
-from gateway.types.generation import Delta, Generation, Logprobs, Sampling
+from gateway.types.generation import Delta, Generation, Logprobs, Sampling, Schema
 from gateway.types.notice import Notices
 
 _PATH = "/generate"
@@ -146,6 +146,9 @@ class SglangBackend(RemoteBackend):
         if sampling.repetition_penalty > _MAX_REPETITION_PENALTY:
             return Refusal("repetition_penalty", f"sglang takes at most {_MAX_REPETITION_PENALTY}")
         return super().refusal(sampling) or ignored_keyword(sampling.schema, "sglang", lambda _: ())
+
+    def enforced(self, schema: Schema) -> Schema:
+        return for_xgrammar(schema)
 
     def notices(self, sampling: Sampling) -> Notices:
         notices = schema_notices(sampling.schema)

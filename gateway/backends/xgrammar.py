@@ -11,9 +11,13 @@ from gateway.types.generation import Schema
 from gateway.types.notice import Notice, Notices
 
 
+def for_xgrammar(schema: Schema) -> Schema:
+    return relaxed(schema, _string_lengths)
+
+
 def structural_tag(schema: Schema) -> str:
     """The one form in which a request can bound whitespace. A plain schema leaves that to a server flag."""
-    format_ = {"type": "json_schema", "json_schema": relaxed(schema, _string_lengths), "max_whitespace_cnt": 1}
+    format_ = {"type": "json_schema", "json_schema": for_xgrammar(schema), "max_whitespace_cnt": 1}
     return msgspec.json.encode({"type": "structural_tag", "format": format_}).decode()
 
 

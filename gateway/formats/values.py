@@ -22,23 +22,46 @@ _JSON_TYPES: dict[type, tuple[str, ...]] = {
     type(None): ("null",),
 }
 _JSON_WORDS = {"true": True, "false": False, "null": None}
-_MAX_DEPTH, _MAX_OPTIONS = 3, 16  # of the references and alternatives that are followed: they may be circular
+_MAX_OPTIONS = 512  # references and alternatives that are followed for one value
 _STRING_OR_KEYWORD = re.compile(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|([\w-]++)\s*+=|[\w-]++""", re.DOTALL)
 _UNKNOWN_KEYWORD = re.compile(r", ?\w++=")
 _NOT_PYTHON = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
 
-def options_of(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """The plain schemas that a value may follow, past references and alternatives."""
-    if not isinstance(schema, dict):
-        return []
-    inner = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    if isinstance(pointer := schema.get("$ref"), str):
-        inner = [resolve(root, pointer) or {}]
-    if depth == _MAX_DEPTH or not isinstance(inner, list):
-        return [schema]
-    own = [schema] if "properties" in schema else []
-    return own + [each for option in inner[:_MAX_OPTIONS] for each in options_of(option, root, depth + 1)]
+def options_of(schema: Any, root: Schema) -> list[Schema]:
+    """The plain schemas that a value may follow, past references and alternatives, which may be circular."""
+    options, ahead, seen = [], [schema], set[int]()
+    while ahead and len(seen) < _MAX_OPTIONS:
+        if not isinstance(each := ahead.pop(), dict) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        inner = each.get("anyOf") or each.get("oneOf") or each.get("allOf")
+        if isinstance(pointer := each.get("$ref"), str):
+            inner = [resolve(root, pointer) or {}]
+        if isinstance(inner, list):
+            ahead += reversed(inner[:_MAX_OPTIONS])
+        if "properties" in each or not isinstance(inner, list):
+            options.append(each)
+    return options
+
+
+def options_for(value: Any, schemas: list[Any], root: Schema) -> list[Schema]:
+    """The options of all these schemas, but for those of a union whose tag an object does not have."""
+    options = list({id(option): option for schema in schemas for option in options_of(schema, root)}.values())
+    if len(options) > 1 and isinstance(value, dict):
+        return [option for option in options if _has_tags_of(option, value)] or options
+    return options
+
+
+def _has_tags_of(option: Schema, value: dict[str, Any]) -> bool:
+    tags = {key: listed_values(each) for key, each in mapping_at(option, "properties").items() if key in value}
+    return all(value[key] in listed for key, listed in tags.items() if listed)
+
+
+def listed_values(schema: Any) -> list[Any]:
+    """Of a `const` or an `enum`."""
+    values = isinstance(schema, dict) and ([schema["const"]] if "const" in schema else schema.get("enum"))
+    return values if isinstance(values, list) else []
 
 
 def properties_of(options: list[Schema]) -> dict[str, Any]:
@@ -72,10 +95,9 @@ def types_of(options: list[Schema]) -> set[str]:
     """Has "any" if the schema does not say. A value that the schema does not know at all is a string."""
     types: set[str] = set()
     for schema in options:
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
         if declared := schema.get("type"):
             types.update(map(str, declared if isinstance(declared, list) else [declared]))
-        elif isinstance(values, list):
+        elif values := listed_values(schema):
             types.update(json_type(value) for value in values)
         else:
             types.add("any")

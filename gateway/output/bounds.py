@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.formats.values import item_schemas, options_of, other_key_schemas, property_schemas
+from gateway.formats.values import item_schemas, listed_values, options_for, other_key_schemas, property_schemas
 from gateway.types.generation import Constraint, Schema, TextConstraint
 
 _BOUNDS: dict[type, tuple[str, str]] = {
@@ -13,7 +13,7 @@ _BOUNDS: dict[type, tuple[str, str]] = {
     list: ("minItems", "maxItems"),
     dict: ("minProperties", "maxProperties"),
 }
-_LENGTH_PATTERN = re.compile(r"\^(?:\.|\\\w|\[(?:[^\]\\]|\\.)+\])\{(\d{0,9}),(\d{1,9})\}\$")  # such as ^.{1,20}$
+_LENGTH_PATTERN = re.compile(r"\^(?:\.|\\\w|\[(?:[^\]\\]|\\.)+\])\{(?:(\d{0,9}),)?(\d{1,9})\}\$")  # such as ^.{1,20}$
 _FIXED_FORMATS = ("date", "uuid")
 _MAX_PATH = 200
 
@@ -32,10 +32,9 @@ def fields_at_bound(text: str, constraint: Constraint) -> set[str]:
 def _walk(value: Any, schemas: list[Any], root: Schema, path: str) -> Iterator[str]:
     if type(value) not in _BOUNDS:
         return
+    options = options_for(value, schemas, root)
     # A bound may also stand beside a reference, or beside alternatives.
-    found = {id(each): each for schema in schemas for each in (schema, *options_of(schema, root))}
-    options = [each for each in found.values() if isinstance(each, dict)]
-    if _is_at_bound(value, options):
+    if _is_at_bound(value, [*options, *(each for each in schemas if isinstance(each, dict))]):
         yield path
     if options and isinstance(value, list):
         for at, item in enumerate(value):
@@ -51,12 +50,11 @@ def _is_at_bound(value: Any, options: list[Schema]) -> bool:
     least, most = _BOUNDS[type(value)]
     sizes = [(option.get(least), option.get(most)) for option in options]
     for option in options:
-        listed = option.get("enum")
-        if option.get("const") == value or (isinstance(listed, list) and value in listed):
+        if value in listed_values(option):
             return False
         if isinstance(value, str) and option.get("format") in _FIXED_FORMATS:
             return False
         if isinstance(value, str) and (pattern := _LENGTH_PATTERN.fullmatch(str(option.get("pattern")))):
-            sizes.append((int(pattern[1] or 0), int(pattern[2])))
+            sizes.append((int(pattern.groups(default=pattern[2])[0] or 0), int(pattern[2])))
     size = len(value)
     return size > 0 and any(high == size for _, high in sizes) and all(low != size for low, _ in sizes)

@@ -1,8 +1,11 @@
 """Whether a finished answer or call fits its schema or grammar. The work grows with the text, so it needs a thread."""
 
-from collections.abc import Mapping, Sequence
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -10,11 +13,13 @@ import msgspec
 
 from gateway.formats.values import (
     item_schemas,
+    listed_values,
     mapping_at,
-    options_of,
+    options_for,
     other_key_schemas,
     properties_of,
     property_schemas,
+    types_of,
 )
 from gateway.grammar.relaxing import beyond_every_grammar, relaxed
 from gateway.grammar.schemas import for_guidance, guidance_source
@@ -23,8 +28,7 @@ from gateway.types.generation import Constraint, Sampling, Schema, TextConstrain
 from gateway.types.update import CallArguments, CallFault, CallStart, Part, Truncation
 
 _STEP_BYTES = 512  # llguidance lets no other thread run while it reads
-# With no exponent, which a grammar for a range of numbers lacks.
-_read = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(format(Decimal(repr(float(text))), "f"))).decode
+_read = msgspec.json.Decoder(float_hook=float).decode  # by itself it refuses 1e999
 
 
 def whole_calls(parts: Sequence[Part], truncation: Truncation | None) -> list[tuple[str, str]]:
@@ -60,23 +64,25 @@ def breaks_schema(text: str, schema: Schema) -> bool:
 
 def conforms(text: str, constraint: Constraint) -> bool:
     """The constraint must have passed its trial. JSON may have any white space, and its keys in any order."""
-    from llguidance import LLMatcher, grammar_from
-
-    kind, source = guidance_source(Sampling().under(constraint))
-    matcher = LLMatcher(_bytes_as_tokens(), grammar_from(kind, source), log_level=0)  # type: ignore[arg-type]
-    if _accepts(matcher.deep_copy(), text.encode()):
+    if _accepts(constraint, text.encode()):
         return True
     if isinstance(constraint, TextConstraint):
         return False
     try:
-        plain = msgspec.json.encode(_in_schema_order(_read(text), [constraint], constraint))
+        plain = msgspec.json.encode(_respelt(_read(text), [constraint], constraint))
     except (msgspec.DecodeError, RecursionError):
         return False
-    return _accepts(matcher, plain.replace(b"\x7f", rb"\u007f"))  # the grammar takes DEL only as an escape
+    # A grammar refuses some numbers that fit, such as 99.9 below 99.99, so `_respelt` has judged those.
+    shape = relaxed(constraint, lambda _: iter(_NUMBER_TESTS))
+    return _accepts(shape, plain.replace(b"\x7f", rb"\u007f"))  # the grammar takes DEL only as an escape
 
 
-def _accepts(matcher: Any, text: bytes) -> bool:
+def _accepts(constraint: Constraint, text: bytes) -> bool:
     """Also if it cannot tell: the text is beyond its limits, or the grammar names tokens of the model's own."""
+    from llguidance import LLMatcher, grammar_from
+
+    kind, source = guidance_source(Sampling().under(constraint))
+    matcher = LLMatcher(_bytes_as_tokens(), grammar_from(kind, source), log_level=0)  # type: ignore[arg-type]
     steps = (list(text[start : start + _STEP_BYTES]) for start in range(0, len(text), _STEP_BYTES))
     is_whole = all(matcher.try_consume_tokens(step) == len(step) for step in steps) and matcher.is_accepting()
     return bool(is_whole or matcher.is_error())
@@ -89,18 +95,46 @@ def _bytes_as_tokens() -> Any:
     return LLTokenizer("byte")
 
 
-def _in_schema_order(value: Any, schemas: list[Any], root: Schema) -> Any:
-    """A grammar takes an object's keys only in the schema's order. JSON gives their order no meaning."""
-    if not isinstance(value, list | dict):
+def _respelt(value: Any, schemas: list[Any], root: Schema) -> Any:
+    """The same value as a grammar would write it, with each object's keys in the schema's order."""
+    if type(value) not in (int, float, list, dict):
         return value
-    options = list({id(option): option for schema in schemas for option in options_of(schema, root)}.values())
+    options = options_for(value, schemas, root)
+    if isinstance(value, int | float):
+        if options and not any(_fits_number(value, option) for option in options):
+            return msgspec.Raw(b"NaN")  # which no grammar takes
+        return int(value) if value % 1 == 0 else msgspec.Raw(format(Decimal(repr(value)), "f"))
+    if same := [each for option in options for each in listed_values(option) if each == value]:
+        return same[0]
     if isinstance(value, list):
-        return [_in_schema_order(each, item_schemas(options, at), root) for at, each in enumerate(value)]
+        return [_respelt(each, item_schemas(options, at), root) for at, each in enumerate(value)]
     # Alternatives may list the keys that they share in different orders.
     options = [each for each in options if value.keys() <= mapping_at(each, "properties").keys()] or options
     required = [key for each in options if isinstance(keys := each.get("required"), list) for key in keys]
     return {
-        key: _in_schema_order(value[key], property_schemas(options, key) or other_key_schemas(options), root)
+        key: _respelt(value[key], property_schemas(options, key) or other_key_schemas(options), root)
         for key in properties_of(options) | dict.fromkeys(required) | value
         if key in value
     }
+
+
+def _fits_number(number: float, option: Schema) -> bool:
+    if listed := listed_values(option):
+        return number in listed
+    if types_of([option]).isdisjoint(("any", "number", "integer")):
+        return False
+    limits = ((test, option.get(keyword)) for keyword, test in _NUMBER_TESTS.items())
+    return all(test(number, limit) for test, limit in limits if type(limit) in (int, float))
+
+
+def _is_multiple(number: float, step: float) -> bool:
+    return not step or (abs(number) != math.inf and Fraction(str(number)) % Fraction(str(step)) == 0)
+
+
+_NUMBER_TESTS: dict[str, Callable[[float, Any], bool]] = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": _is_multiple,
+}

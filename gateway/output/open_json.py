@@ -5,9 +5,10 @@ import re
 import msgspec
 
 _FENCE = re.compile(r"^[ \t]*```+[ \t]*(\w*)[^`\n]*\n", re.MULTILINE)
-_AT_LINE_START, _OBJECT = re.compile(r"^[{\[]", re.MULTILINE), re.compile(r'(?:\[\s{0,64})?\{\s{0,64}"')
-_CITATION = re.compile(r"\[\w+")  # as likely the start of "[1]" or "[note]" as of a list
-_SPACES = str.maketrans("\n\r\t", "   ")  # models write these raw in strings
+_OPENING = re.compile(rb'^[{\[]|(?:\[\s{0,64})?\{\s{0,64}"|(?<=: )\[\s{0,64}"', re.MULTILINE)
+_PLACE = re.compile(r"\(byte (\d+)\)")  # in msgspec's errors
+_CITATION = re.compile(rb"\[[\w\x80-\xff]+")  # as likely the start of "[1]" or "[note]" as of a list
+_SPACES = bytes.maketrans(b"\n\r\t", b"   ")  # models write these raw in strings
 _read = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -28,19 +29,22 @@ def ends_inside_json(text: str) -> bool:
             return True  # it says so itself, even if it has comments
         if language and not language.startswith("json"):
             return False
-    text = text.lstrip()
-    lines, first_object = [match.start() for match in _AT_LINE_START.finditer(text)], _OBJECT.search(text)
-    starts = {*lines[:1], *lines[-1:], *([first_object.start()] if first_object else [])}
-    return any(_is_start_of_json(text[start:]) for start in starts)
+    return _ends_inside_a_value(text.lstrip().rstrip("-+.eE"))  # half a number would be malformed
 
 
-def _is_start_of_json(text: str) -> bool:
-    if _CITATION.fullmatch(text):
-        return False
-    try:
-        _read(text.translate(_SPACES).rstrip("-+.eE"))  # half a number would be malformed
-    except msgspec.DecodeError as error:
-        return "truncated" in str(error)
-    except RecursionError:
-        return True
+def _ends_inside_a_value(text: str) -> bool:
+    """Reads on from where each value ends or stops being JSON, so the text is read once."""
+    lines = text.encode(errors="replace")
+    flat, at = memoryview(lines.translate(_SPACES)), 0
+    while opening := _OPENING.search(lines, at):
+        try:
+            _read(flat[opening.start() :])
+            return False
+        except msgspec.DecodeError as error:
+            if "truncated" in str(error):
+                return not _CITATION.fullmatch(lines, opening.start())
+            place = _PLACE.search(str(error))
+            at = opening.start() + max(1, int(place[1]) - 1 if place else 0)
+        except RecursionError:
+            return True
     return False

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from gateway.access.caller import Caller
+from gateway.backends.base import Backend
 from gateway.fleet.served import ChatModel
 from gateway.formats.parse_options import ParseOptions
 from gateway.output.bounds import fields_at_bound
@@ -110,18 +111,18 @@ class ChoiceWriter:
         self._is_respelt |= output.is_respelt
         self._has_skipped |= output.has_skipped
         if request.needs_grammar and (constraint := request.sampling.constraint) is not None:
-            await self._check_against(constraint, output)
+            await self._check_against(constraint, stream.replica.backend, output)
         return output
 
-    async def _check_against(self, constraint: Constraint, output: OutputProcessor) -> None:
+    async def _check_against(self, constraint: Constraint, backend: Backend, output: OutputProcessor) -> None:
         """Any engine's grammar can be wrong, and none knows of the request's stops."""
         finish = output.finish
         if finish is None or finish.truncation:
             return
 
         def check() -> tuple[bool, set[str]]:
-            answer = output.answer
-            return conforms(answer, constraint), fields_at_bound(answer, constraint)
+            enforced = constraint if isinstance(constraint, TextConstraint) else backend.enforced(constraint)
+            return conforms(output.answer, constraint), fields_at_bound(output.answer, enforced)
 
         is_valid, fields = await self._caller.run(check)
         is_choice = isinstance(constraint, TextConstraint) and constraint.kind == "choice"

@@ -161,20 +161,26 @@ def test_json_that_the_request_began_is_json(gateway, engine):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_value_at_its_bound_is_told_counted_and_logged_and_a_wider_bound_mends_it(gateway, engine, stream):
     def bounded(most):
-        schema = {"type": "object", "properties": {"title": {"type": "string", "maxLength": most}}}
+        schema = {"type": "object", "properties": {"title": {"type": "array", "maxItems": most}}}
         return gateway.post(**under(schema), stream=stream)
 
-    engine.say('{"title": "Invoice from Acme (2"}')
+    engine.say('{"title": ["Invoice", "from"]}')
     before = gateway.metric("gateway_notices_total", notice="schema_bound_reached")
-    assert "schema_bound_reached" in notices_of(response := bounded(20))
+    assert "schema_bound_reached" in notices_of(response := bounded(2))
     assert log_line_of(gateway, response)["fields_at_bound"] == ["$.title"]
     assert gateway.metric("gateway_notices_total", notice="schema_bound_reached") == before + 1
     assert "schema_bound_reached" not in notices_of(bounded(200))
 
 
 def test_a_forced_calls_value_at_its_bound_is_told(gateway, engine):
+    engine.say('{"at": ["plum"]}')
+    look = tool("look", at={"type": "array", "maxItems": 1})
+    assert "schema_bound_reached" in notices_of(gateway.post(tools=[look], tool_choice="required"))
+
+
+def test_a_length_that_the_engine_was_not_given_has_cut_nothing(gateway, engine):
     engine.say('{"at": "plum"}')
-    assert "schema_bound_reached" in notices_of(gateway.post(tools=[LOOK], tool_choice="required"))
+    assert notices_of(gateway.post(**under(LOOK["function"]["parameters"]))) == "schema_relaxed"
 
 
 @pytest.mark.parametrize("said", [CALL, '<tool_call>\n{"arguments": {"at": "plum"}, "name": "look"}\n</tool_call>'])

@@ -6,6 +6,13 @@ from gateway.output.bounds import fields_at_bound
 from gateway.types.generation import TextConstraint
 
 TWO = {"type": "string", "maxLength": 2}
+TAGGED = {
+    "anyOf": [
+        {"properties": {"kind": {"const": kind}, "a": string}}
+        for kind, string in (("short", TWO), ("long", {"minLength": 2}))
+    ]
+}
+DEEP = {"anyOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/b"}]}, "b": TWO}}
 
 
 @pytest.mark.parametrize(
@@ -18,6 +25,11 @@ TWO = {"type": "string", "maxLength": 2}
         ({"maxLength": 10, "format": "date"}, "2020-01-01", set()),
         ({"pattern": "^[a-z]{1,3}$"}, "abc", {"$"}),
         ({"pattern": "^[a-z]{3}$"}, "abc", set()),
+        (TWO | {"pattern": "^[A-Z]{2}$"}, "US", set()),
+        (TAGGED, {"kind": "short", "a": "ab"}, {"$.a"}),
+        (TAGGED, {"kind": "long", "a": "ab"}, set()),
+        (DEEP, "ab", {"$"}),
+        ({"anyOf": [*({"const": at} for at in range(40)), TWO]}, "ab", {"$"}),
         ({"maxItems": 2, "items": TWO}, ["a", "bc"], {"$", "$[]"}),
         ({"maxItems": 2, "minItems": 2}, [1, 2], set()),
         ({"maxItems": 0}, [], set()),

@@ -12,6 +12,10 @@ def closed(**properties):
 
 INTEGER = {"type": "integer"}
 PAIR = closed(a=INTEGER, b=INTEGER)
+NESTED = {
+    "anyOf": [{"$ref": "#/$defs/a"}],
+    "$defs": {"a": {"anyOf": [{"$ref": "#/$defs/b"}, INTEGER]}, "b": PAIR},
+}
 TOOLS = {
     "add": {"properties": {"a": INTEGER, "tags": {"type": "array", "uniqueItems": True}}, "required": ["a"]},
     "tick": {},
@@ -31,6 +35,17 @@ TOOLS = {
         ({"anyOf": [closed(a=INTEGER, c=INTEGER), closed(c=INTEGER, d=INTEGER)]}, '{ "a": 1, "c": 2}', '{"c": 2}'),
         ({"type": "number", "minimum": 0}, " 0.0000001", "-1e-7"),
         ({"type": "number", "maximum": 10**4}, "1e3", "1e5"),
+        ({"type": "number", "minimum": 0.01, "maximum": 99.99}, "99.9", "99.991"),
+        ({"type": "number", "minimum": -0.25}, "-0.2", "-0.3"),
+        ({"type": "number", "minimum": 0}, "-0.0", "-0.1"),
+        ({"type": "number", "multipleOf": 0.01}, " 0.30", "0.301"),
+        (INTEGER | {"multipleOf": 2}, "-4", "-3"),
+        ({"items": {"anyOf": [{"type": "number", "maximum": 0.95}, {"type": "null"}]}}, "[0.9, -0.5]", "[0.9, 1]"),
+        (INTEGER, "1.0", "1.5"),
+        ({"enum": [1.0, 2.5]}, "1.0", "2.0"),
+        ({"enum": [1.0, 2.5]}, "2.50", "2.51"),
+        ({"const": {"a": 1, "b": 2}}, '{"b": 2, "a": 1}', '{"b": 1, "a": 2}'),
+        (NESTED, '{"b": 2, "a": 1}', '{"b": 2}'),
         ({"type": "number"}, "1e999", "NaN"),
         ({"type": "string", "maxLength": 2}, '"\\u00e9\\ud83d\\ude00"', '"abc"'),
         ({"type": "string"}, '"\x7f"', '"\n"'),

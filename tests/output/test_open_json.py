@@ -12,7 +12,20 @@ def test_json_is_open_wherever_it_is_cut(before):
     assert [at for at in range(1, len(VALUE) + 1) if not ends_inside_json(before + VALUE[:at])] == [len(VALUE)]
 
 
-@pytest.mark.parametrize("text", ["[", "[1, 2", 'It is {"a": "b', '```jsonc\n{ // why\n"a": 1', '{"a": "one\ntwo'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[",
+        "[1, 2",
+        'It is {"a": "b',
+        '```jsonc\n{ // why\n"a": 1',
+        '{"a": "one\ntwo',
+        '1. {"é": 1}\n2. {"é": ',
+        'For {"a": 1} it is {"a": 2, "b',
+        '{"a": 1}{"a',
+        'The names: ["a", "b',
+    ],
+)
 def test_other_open_json(text):
     assert ends_inside_json(text)
 
@@ -24,6 +37,8 @@ def test_other_open_json(text):
         "[1",
         "[1] Smith wrote",
         "[note",
+        "[größe",
+        'Read row["na',
         "[the link](http",
         "[Verse 1]\nOh",
         "{name} is a",
