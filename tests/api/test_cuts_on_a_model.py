@@ -79,6 +79,7 @@ def test_a_call_that_is_cut_before_its_name(real, protocol, stream):
 def test_a_call_that_is_cut_in_its_arguments_is_no_invalid_call_and_more_room_mends_it(real):
     body = {"messages": user("Visit Paris."), "temperature": 0, "parallel_tool_calls": False, "tool_choice": "required"}
     body["tools"] = [{"type": "function", "function": FUNCTIONS[0]}]
+    real.post(**body, max_tokens=1)  # so that both modes find as much of the prompt cached
     cut, whole = in_both_modes(real, **body, max_tokens=3), in_both_modes(real, **body, stop=[":"])
     assert (cut["finish"], cut["truncation"]["cut"], whole["finish"]) == ("length", "tool_call", "tool_calls")
     assert json.loads(whole["calls"][0][1]) == {"city": "Paris"}

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from bench.mock.slots import Slots
+from tests.support.engines import text_of
 from tests.support.process import one_model, wait_until
 from tests.support.replies import error_of
 from tests.support.scripted import Script, in_background
@@ -91,6 +92,37 @@ def test_what_was_called_back_is_served_whole_in_order_and_billed_once(start_eng
     assert names_in(engine, engine.started) == list(connections)
     gateway.wait_for_event("request", count=6)
     assert gateway.metric("gateway_tokens_total", kind="prompt") == 6 * len(engine.requests[0]["prompt"])
+
+
+def test_what_was_called_back_is_whole_when_its_replica_dies_and_a_client_leaves(start_engine, start_gateway, clients):
+    text, engines = "One two three four five six.", [engine_of(start_engine, 2) for _ in range(2)]
+    gateway = start_gateway(one_model(*(engine.backend() for engine in engines)))
+    gateway.wait_for_states("ready", "ready")
+    for engine in engines:
+        engine.script = engine.going_on_with(text)
+        engine.frozen = True
+
+    def ask(number):
+        if number % 2:
+            return text_of(gateway.chat(f"<{number}>", stream=True))
+        return gateway.chat(f"<{number}>", max_tokens=20).choices[0].message.content
+
+    with ThreadPoolExecutor(16) as threads:
+        replies = threads.map(ask, range(16))
+        try:
+            wait_until(lambda: gateway.metric("gateway_queued_requests") >= 8)
+            leaving = clients(gateway, ["left"], stream=True)
+            wait_until(lambda: gateway.metric("gateway_open_requests") == 17)
+            leaving["left"].close()
+            gateway.wait_for_event("request")
+            engines[0].stop()
+        finally:
+            for engine in engines:
+                engine.frozen = False
+        assert list(replies) == [text] * 16
+    gateway.wait_for_event("request", count=17)
+    billed = sorted(line.get("completion_tokens", 0) for line in gateway.events("request"))
+    assert billed == [0, *[len(engines[1].encode(text)) + 1] * 16]
 
 
 def test_the_limit_is_followed_up_and_down(start_engine, start_gateway, clients):
