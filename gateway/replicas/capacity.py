@@ -17,7 +17,7 @@ _MOVING_SECONDS = 0.3  # a queue in which none has waited so long is no sign of 
 _STUCK_SECONDS = 1  # an engine that has room starts a request sooner, even if it gathers them into batches
 # A limit that is not met again for so long is forgotten. A refusal is cheap to get again; a recall is not.
 _QUEUE_MEMORY_SECONDS, _REFUSAL_MEMORY_SECONDS = 60, 2
-_MORE_SPARE = 3  # times as many, once the spare requests have run out and left slots idle
+_MORE_SPARE = 4  # times as many, once the spare requests have run out and left slots idle
 _DIP_SECONDS = 2  # vLLM counts after a step's replies have ended and before it fills their slots, so its gauge dips
 
 
