@@ -42,7 +42,7 @@ def grammars_for(job: ResolvedJob) -> Grammars:
         if tools:
             raise invalid(job.schema_parameter, "only a JSON schema can be combined with `tools`")
         if problem := first_problem([guidance_source(job.sampling)]):
-            raise invalid(job.schema_parameter, f"no grammar can enforce it: {problem[1]}")
+            raise invalid(job.schema_parameter, "no grammar can enforce it", quote=problem[1])
         return Grammars(answer)
     if not job.needs_grammar:
         strict = [name for name in job.callable_tools if tools[name]["function"].get("strict")]
@@ -54,11 +54,11 @@ def grammars_for(job: ResolvedJob) -> Grammars:
 
     arguments = {name: arguments_schema(job.schema_of(name)) for name in job.callable_tools}
     grammars = Grammars(answer, arguments).relaxed(beyond_every_grammar)
-    parts = [(grammars.answer, job.schema_parameter, "this schema")] if isinstance(grammars.answer, dict) else []
-    parts += [(schema, "tools", f"the parameters of {name}") for name, schema in grammars.arguments.items()]
+    parts = [(grammars.answer, job.schema_parameter, "")] if isinstance(grammars.answer, dict) else []
+    parts += [(schema, "tools", f"the parameters of {name}: ") for name, schema in grammars.arguments.items()]
     if parts and (problem := first_problem([for_guidance(schema) for schema, _, _ in parts])):
         _, parameter, what = parts[problem[0]]
-        raise invalid(parameter, f"no grammar can enforce {what}: {problem[1]}", "invalid_json_schema")
+        raise invalid(parameter, "no grammar can enforce this schema", "invalid_json_schema", what + problem[1])
     if choice.mode == "auto":
         return grammars
     return replace(grammars, answer=None, name=_name_among(arguments))

@@ -32,7 +32,8 @@ class OutageError(SetupError):
 class ApiError(Exception):
     """A refusal or failure, with what OpenAI's error body needs.
 
-    `quote` is in the words of a template or an engine, which may repeat the prompt. Only the client gets it.
+    `quote` is a value of the request, or words of a template or an engine, which may repeat one.
+    Only the client gets it.
     """
 
     def __init__(

@@ -183,7 +183,7 @@ def _blocks(content: Content, place: str, kinds: tuple[str, ...] | None) -> list
     placed = [(block, f"{place}[{at}]") for at, block in enumerate(content)]
     for block, spot in placed:
         if kinds and block.type not in kinds:
-            problem = f"the gateway takes no `{block.type[:40]}` block here, only {', '.join(kinds)}"
+            problem = f"the gateway takes no such block here, only {', '.join(kinds)}"
             raise unsupported(f"{spot}.type", problem)
         for field in _FIELDS.get(block.type, ()):
             if getattr(block, field) is None:

@@ -60,7 +60,7 @@ class Toolbox:
             field = "input_schema" if tool.name else "name"
             raise invalid(f"{place}.{field}", "is required", "missing_required_parameter")
         if tool.name in self._tools:
-            raise invalid(place, f"another tool is named {tool.name} too")
+            raise invalid(place, "another tool has its name too", quote=tool.name)
         require_shallow(tool.input_schema, f"{place}.input_schema")
         fields = {"description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
         self._tools[tool.name] = {"type": "function", "function": {"name": tool.name} | without_nulls(fields)}

@@ -24,6 +24,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 T = TypeVar("T")
 Json = dict[str, Any]
 _FIELD_PROBLEM = re.compile(r"Object (missing required|contains unknown) field `(.*)`", re.DOTALL)
+_WRONG_VALUE = re.compile(r"(Invalid (?:enum )?value) ")
 _CHOICES = {  # for the two fields that other providers' clients most often fill otherwise
     "role": "system, developer, user, assistant, and in a chat tool",
     "tool_choice": "none, auto, required, or an object that names a function",
@@ -143,8 +144,11 @@ def _explained(message: str, shape: type, place: str) -> ApiError:
     problem, _, path = message.rpartition(" - at `$") if " - at `$" in message else (message, "", "")
     place += path.removesuffix("`")
     if not (match := _FIELD_PROBLEM.fullmatch(problem)):
-        choices = _CHOICES.get(place.rpartition(".")[2]) if "enum value" in problem else None
-        return invalid(place.lstrip(".") or None, problem[:300] + (f". Choose from: {choices}" if choices else ""))
+        if not (value := _WRONG_VALUE.match(problem)):
+            return invalid(place.lstrip(".") or None, problem[:300])
+        choices = _CHOICES.get(place.rpartition(".")[2])
+        quote = problem[value.end() : 300] + (f". Choose from: {choices}" if choices else "")
+        return invalid(place.lstrip(".") or None, value[1], quote=quote)
     field = f"{place}.{match[2][:100]}".lstrip(".")
     if match[1] == "missing required":
         return invalid(field, "is required", "missing_required_parameter")

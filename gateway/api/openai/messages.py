@@ -154,7 +154,7 @@ def _read_part(part: Part, place: str, role: str) -> list[ContentPart]:
     if part.type in _FILE_PARTS and (text := text_in_file(file.file_data or "")) is not None:
         return [*labelled(file=file.filename), text]
     if part.type not in _TEXT_PARTS and part.type != "refusal":
-        problem = f"the gateway takes only text, images, and text files in a `data:` URL, not this {part.type[:40]}"
+        problem = "the gateway takes only text, images, and text files in a `data:` URL"
         return [Unreadable(part.type, f"{place}.type", problem)]
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:

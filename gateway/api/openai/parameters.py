@@ -76,5 +76,5 @@ def answer_schema(kind: str, schema: Json | None, place: str) -> Schema | None:
 
 def _token_id(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10):
-        raise invalid("logit_bias", f"its keys must be token ids, and {text[:40]!r} is not one")
+        raise invalid("logit_bias", "its keys must be token ids, and this is not one", quote=repr(text[:40]))
     return int(text)

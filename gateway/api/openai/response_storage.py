@@ -127,7 +127,7 @@ class ResponseStorage:
         if not self.is_on:
             raise unsupported("previous_response_id", _OFF)
         if (found := await self._read(record, id_, renew=True)) is None:
-            problem = f"there is no response {id_[:100]}. {_WHY_NOT_FOUND}"
+            problem = f"there is no such response. {_WHY_NOT_FOUND}"
             raise invalid("previous_response_id", problem, "previous_response_not_found")
         stored, items, size = found
 
@@ -164,7 +164,7 @@ class ResponseStorage:
             values = dict(zip(ids, await self._store.get_many(_owner(record), ids, renew=True), strict=True))
         for index, id_ in references:
             if (value := values.get(id_)) is None:
-                message = f"input[{index}].id: there is no output item {id_[:100]}. {_WHY_NOT_FOUND}"
+                message = f"input[{index}].id: there is no such output item. {_WHY_NOT_FOUND}"
                 raise ApiError(404, "item_not_found", message, param=f"input[{index}].id")
             with _later_form_as_503(id_):
                 stored, size = await self._run(record, len(value), partial(_decode_item, value))

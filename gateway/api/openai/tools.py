@@ -76,7 +76,7 @@ def read_tools(tools: list[Json] | None, places: list[str] | None = None) -> lis
         require_shallow(tool, place)
         function = _function_of(tool, place)
         if function["name"] in read:
-            raise invalid(place, f"another tool is named {function['name']} too")
+            raise invalid(place, "another tool has its name too", quote=function["name"])
         read[function["name"]] = {"type": "function", "function": function}
     return list(read.values())
 
@@ -90,7 +90,7 @@ def choose_tools(
     def known(reference: Json, place: str) -> str:
         name: str = _function_of(reference, place)["name"]
         if name not in by_name:
-            raise invalid("tool_choice", f"`tools` has none named {name}")
+            raise invalid("tool_choice", "`tools` has none of this name", quote=name)
         return name
 
     if choice == "none":
