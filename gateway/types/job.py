@@ -49,6 +49,7 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     loaded_tools: tuple[Tool, ...] = ()  # they can be called too, but a result in the history has their definitions
     reasoning_effort: str | None = None
     max_reasoning_tokens: int | None = None
+    includes_reasoning: bool = True  # if not, the model still reasons
     trim_history: bool = False
     exact_turns: bool = True
     unfinished_ids: tuple[int, ...] = ()  # from the truncation of the message that is continued
@@ -66,7 +67,6 @@ class Job(JobOptions, frozen=True, kw_only=True):
     given: tuple[str, ...] = ()  # the parameters that the request named, which `defaults` leave alone
     stop_loops: bool | None = None  # None: as the model is configured
     priority: int | None = None  # None: the key's
-    includes_reasoning: bool = True  # if not, the model still reasons
     is_comparable: bool = False  # a later request may ask how it differs from this one
     compare_with: str | None = None  # the id of such an earlier reply
     notices: Notices = ()  # of what the translation left out
