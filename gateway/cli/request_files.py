@@ -18,6 +18,7 @@ _SHAPES: dict[str, type[ChatRequest | CompletionRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
 }
+_GREEDY = {"temperature": 0, "seed": None}  # a capture from TGI's routes may have values that these shapes refuse
 
 
 class SavedRequest(Struct, frozen=True):
@@ -26,6 +27,7 @@ class SavedRequest(Struct, frozen=True):
 
 
 def read_requests(path: Path) -> Iterator[SavedRequest]:
+    """Each is greedy."""
     for place, line in _lines(path):
         entry = _entry(place, line)
         body = entry.get("body", entry)  # a bare request is taken too
@@ -36,7 +38,7 @@ def read_requests(path: Path) -> Iterator[SavedRequest]:
             raise SetupError(f"{place}: `url` is {visible(url[:100])}. It must be {' or '.join(_SHAPES)}")
         id_ = entry.pop("custom_id", None) or place
         try:
-            job = _SHAPES[url].read({"model": ""} | body, lambda *_: None).to_job(len(line))
+            job = _SHAPES[url].read({"model": ""} | body | _GREEDY, lambda *_: None).to_job(len(line))
         except ApiError as error:
             raise SetupError(f"{place}: {visible(error.message)}") from None
         yield SavedRequest(str(id_), job)

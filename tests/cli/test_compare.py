@@ -1,20 +1,30 @@
 """`gateway compare`: its files and figures, and the command on real weights."""
 
+import asyncio
 import codecs
 import json
 import math
 import random
+import signal
+import subprocess
+import sys
 
 import pytest
 import yaml
 
+from gateway.api.tgi.generate import GenerateRequest
+from gateway.cli.compare.command import compared, run_side, sample_of
 from gateway.cli.compare.figures import Pair, figures_of
 from gateway.cli.compare.sides import Reply
 from gateway.cli.request_files import read_requests
+from gateway.config.load import parse
+from gateway.config.schema import Config
+from gateway.pipeline.as_request import as_request
 from gateway.types.errors import SetupError
 from tests.support.needs import ROOT, SMOLLM2
-from tests.support.process import one_model, run_command, user
+from tests.support.process import one_model, run_command, user, wait_until
 from tests.support.scripted import Script
+from tests.support.scripted_host import ScriptedHost
 
 LINE = json.dumps(
     {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": user("é\u2028")}},
@@ -36,6 +46,12 @@ QUESTIONS = ROOT / "bench/compare-requests.jsonl"
 def test_a_file_reads_as_people_save_it(tmp_path, content):
     (path := tmp_path / "requests.jsonl").write_bytes(content)
     assert [(each.id, each.job.input.messages) for each in read_requests(path)] == [("a", user("é\u2028"))] * 2
+
+
+def test_a_capture_of_what_only_tgis_routes_take_is_read(tmp_path):
+    job = GenerateRequest.read({"inputs": "Hi", "parameters": {"temperature": 5, "seed": 2**63}}, print).to_job(0)
+    (path := tmp_path / "requests.jsonl").write_text(json.dumps({"body": as_request(job)[1]}))
+    assert [each.job.settings.temperature for each in read_requests(path)] == [0]
 
 
 @pytest.mark.parametrize(
@@ -103,21 +119,40 @@ def test_cuts_and_invalid_calls_are_counted_for_each_backend(start_engine, tmp_p
 
 
 @pytest.mark.full
+def test_ctrl_c_is_no_verdict(tmp_path):
+    with ScriptedHost() as host:
+        host.chunks = ["hang"]
+        (path := tmp_path / "gateway.yaml").write_text(yaml.safe_dump({"models": [host.model()]}))
+        command = [sys.executable, "-m", "gateway", "compare", QUESTIONS, "--config", path, "hosted", "hosted"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            wait_until(lambda: host.running, 120)
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in process.communicate()[1] and process.returncode == 130
+
+
+def real_side(requests, a, **settings):
+    backend = {"type": "transformers", "engine_args": {"dtype": "float32"}} | settings
+    return asyncio.run(run_side("chat", requests, parse(one_model(backend), Config), 10, a))
+
+
+@pytest.fixture(scope="module")
+def float32():
+    requests = sample_of(QUESTIONS, 10, 8)
+    return requests, real_side(requests, None)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("other", "size", "status"),
+    ("other", "size", "verdict"),
     [
-        ({}, "none", 0),
-        ({"engine_args": {"dtype": "bfloat16"}}, "small", 0),
-        ({"quantization": "bitsandbytes-nf4"}, "clear", 1),
-        ({"model": SMOLLM2.removesuffix("-Instruct")}, "large", 1),
+        ({}, "none", "alike"),
+        ({"engine_args": {"dtype": "bfloat16"}}, "small", "alike"),
+        ({"quantization": "bitsandbytes-nf4"}, "clear", "different"),
+        ({"model": SMOLLM2.removesuffix("-Instruct")}, "large", "different"),
     ],
     ids=["itself", "bfloat16", "nf4", "base"],
 )
-def test_the_size_of_a_real_difference(tmp_path, other, size, status):
-    first = {"type": "transformers", "name": "a", "engine_args": {"dtype": "float32"}}
-    (tmp_path / "gateway.yaml").write_text(yaml.safe_dump(one_model(first, first | {"name": "b"} | other)))
-    options = ["--limit", 10, "--max-tokens", 12, "--json"]
-    done = run_command("compare", QUESTIONS, "--config", tmp_path / "gateway.yaml", "a", "b", *options)
-    figures = json.loads(done.stdout or done.stderr)
-    assert (figures["logprobs"]["size"], done.returncode) == (size, status), figures
-    assert bool(figures["examples"]) == (size != "none")
+def test_the_size_of_a_real_difference(float32, other, size, verdict):
+    figures = compared(*float32, real_side(*float32, **other), 0.1)
+    assert (figures.logprobs.size, figures.verdict) == (size, verdict), figures
+    assert bool(figures.examples) == (size != "none")

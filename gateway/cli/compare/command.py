@@ -23,6 +23,7 @@ from gateway.config.schema import Config
 from gateway.types.errors import ApiError, SetupError
 
 _EXIT_STATUS = {"alike": 0, "different": 1, "undecided": 3}
+_INTERRUPTED = 130  # as in a shell. click would give 1, which is a verdict here
 _SHARES = {"failed": "Failed requests", "cut": "Cut replies", "invalid_calls": "Replies with an invalid call"}
 
 
@@ -34,7 +35,7 @@ class Options(Struct, frozen=True):
     as_json: bool
 
 
-class _Run(Struct):
+class Run(Struct):
     name: str
     system_fingerprints: list[str]
     vocabulary: bytes | None
@@ -46,17 +47,14 @@ class _Run(Struct):
 def run_compare(path: Path, config: Config, names: tuple[str, str], options: Options) -> int:
     for name in names:
         side_named(name, config)
-    requests = _sample_of(path, options)
-    with engines_kept_quiet():
-        a, b = asyncio.run(_run_both(requests, config, names, options))
-    if all(reply.error for reply in a.replies):
-        raise SetupError(f"{visible(a.name)} answered no request. {visible(a.replies[0].error or '')}")
-    pairs = [
-        Pair(request.id, reply, other, [abs(x - y) for x, y in zip(own, theirs, strict=False) if math.isfinite(x - y)])
-        for request, reply, other, own, theirs in zip(requests, a.replies, b.replies, a.scores, b.scores, strict=True)
-    ]
-    by_token = a.vocabulary is not None and a.vocabulary == b.vocabulary
-    figures = figures_of(pairs, options.max_difference, by_token=by_token)
+    requests = sample_of(path, options.limit, options.max_tokens)
+    try:
+        with engines_kept_quiet():
+            a = asyncio.run(run_side(names[0], requests, config, options.concurrency, None))
+            b = asyncio.run(run_side(names[1], requests, config, options.concurrency, a))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    figures = compared(requests, a, b, options.max_difference)
     why = a.why_unscored or b.why_unscored
     if options.as_json:
         sides = {
@@ -68,45 +66,45 @@ def run_compare(path: Path, config: Config, names: tuple[str, str], options: Opt
     return _EXIT_STATUS[figures.verdict]
 
 
-def _sample_of(path: Path, options: Options) -> list[SavedRequest]:
+def sample_of(path: Path, limit: int, max_tokens: int) -> list[SavedRequest]:
     """Every line is checked. The same file gives the same sample, in bounded memory."""
     sample, chance = list[SavedRequest](), random.Random(0)
     for seen, request in enumerate(read_requests(path)):
-        if seen < options.limit:
+        if seen < limit:
             sample.append(request)
-        elif (at := chance.randrange(seen + 1)) < options.limit:
+        elif (at := chance.randrange(seen + 1)) < limit:
             sample[at] = request
     if not sample:
         raise SetupError(f"{path} holds no request")
-    return [
-        replace(each, job=replace(each.job, max_tokens=each.job.max_tokens or options.max_tokens)) for each in sample
+    return [replace(each, job=replace(each.job, max_tokens=each.job.max_tokens or max_tokens)) for each in sample]
+
+
+async def run_side(name: str, requests: list[SavedRequest], config: Config, concurrency: int, a: Run | None) -> Run:
+    """`a` is None for A itself."""
+    async with started(*side_named(name, config), concurrency) as side:
+        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
+
+            def step(what: str) -> Callable[[], None]:
+                return partial(progress.advance, progress.add_task(f"{'B' if a else 'A'}: {what}", total=len(requests)))
+
+            replies = await side.each(side.answer, [each.job for each in requests], step("replies"))
+            if not a and all(reply.error for reply in replies):
+                raise SetupError(f"{visible(name)} answered no request. {visible(replies[0].error or '')}")
+            run = Run(name, side.fingerprints, side.vocabulary, replies)
+            pairs = list(zip(replies, (a or run).replies, strict=True))
+            run.scores = await side.each(partial(_score, side, run, a or run), pairs, step("logprobs"))
+    return run
+
+
+def compared(requests: list[SavedRequest], a: Run, b: Run, max_difference: float) -> Figures:
+    pairs = [
+        Pair(request.id, reply, other, [abs(x - y) for x, y in zip(own, theirs, strict=False) if math.isfinite(x - y)])
+        for request, reply, other, own, theirs in zip(requests, a.replies, b.replies, a.scores, b.scores, strict=True)
     ]
+    return figures_of(pairs, max_difference, by_token=a.vocabulary is not None and a.vocabulary == b.vocabulary)
 
 
-async def _run_both(
-    requests: list[SavedRequest], config: Config, names: tuple[str, str], options: Options
-) -> list[_Run]:
-    runs: list[_Run] = []
-    jobs = [each.job for each in requests]
-    for name in names:
-        async with started(*side_named(name, config), options.concurrency) as side:
-            with Progress(
-                *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)
-            ) as progress:
-
-                def step(what: str) -> Callable[[], None]:
-                    return partial(progress.advance, progress.add_task(f"{'AB'[len(runs)]}: {what}", total=len(jobs)))
-
-                replies = await side.each(side.answer, jobs, step("replies"))
-                run = _Run(name, side.fingerprints, side.vocabulary, replies)
-                first = runs[0] if runs else run
-                pairs = list(zip(replies, first.replies, strict=True))
-                run.scores = await side.each(partial(_score, side, run, first), pairs, step("logprobs"))
-        runs.append(run)
-    return runs
-
-
-async def _score(side: Side, run: _Run, first: _Run, replies: tuple[Reply, Reply]) -> list[float]:
+async def _score(side: Side, run: Run, first: Run, replies: tuple[Reply, Reply]) -> list[float]:
     """Of the first side's reply, after this side's own prompt."""
     own, scored = replies
     if run.vocabulary is None or run.vocabulary != first.vocabulary:

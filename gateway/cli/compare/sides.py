@@ -75,7 +75,7 @@ class Side:
 
     async def answer(self, job: Job) -> Reply:
         try:
-            update = await self._run(_greedy(job))
+            update = await self._run(_one_choice(job))
         except ApiError as error:
             return Reply(error.message)
         assert update.finish is not None
@@ -125,13 +125,12 @@ async def started(model: ModelConfig, name: str, concurrency: int) -> AsyncItera
         await fleet.close()
 
 
-def _greedy(job: Job) -> Job:
-    """One choice, of the first prompt."""
+def _one_choice(job: Job) -> Job:
+    """Of the first prompt."""
     given = replace(job.input, prompts=job.input.prompts[:1]) if isinstance(job.input, Texts) else job.input
     return replace(
         job,
         input=given,
-        settings=replace(job.settings, temperature=0),
         sampling=replace(job.sampling, logprobs=None, prompt_logprobs=None, return_token_ids=False),
         choices_per_prompt=1,
         streamed=False,
