@@ -13,12 +13,11 @@ from gateway.api.http.exchange import Exchange
 from gateway.api.http.parsing import Body
 from gateway.api.http.wire import error_body, event, to_json
 from gateway.fleet.fleet import Fleet
-from gateway.pipeline.choice import Deliver
 from gateway.pipeline.run import run_job
 from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 from gateway.types.job import Job, Usage
-from gateway.types.update import Reasoning, Update
+from gateway.types.update import Update
 
 T = TypeVar("T")
 _INLINE_BYTES = 2**22  # a request that holds more may have a reply that takes milliseconds to write
@@ -84,12 +83,4 @@ def run_for(job: Job, reply: Reply, fleet: Fleet, exchange: Exchange, caller: Ca
         exchange.expect_stream(reply.error_event, reply.keepalive_event)
     if reply.keeps_stream:
         job = replace(job, keeps_stream=True)
-    run = run_job if job.includes_reasoning else _run_without_reasoning
-    return run(fleet, job, caller, lambda update: exchange.stream(reply.events(update)))
-
-
-async def _run_without_reasoning(fleet: Fleet, job: Job, caller: Caller, deliver: Deliver) -> list[Update]:
-    def hidden(update: Update) -> Update:
-        return replace(update, parts=[part for part in update.parts if not isinstance(part, Reasoning)])
-
-    return list(map(hidden, await run_job(fleet, job, caller, lambda update: deliver(hidden(update)))))
+    return run_job(fleet, job, caller, lambda update: exchange.stream(reply.events(update)))

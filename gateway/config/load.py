@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from gateway.config.litellm import advice_for, is_litellms
 from gateway.config.mistakes import Mistakes, nearest, unknown_name
-from gateway.config.schema import Config, ModelConfig, TlsConfig
+from gateway.config.schema import NOT_DEFAULTS, Config, Defaults, ModelConfig, TlsConfig
 from gateway.types.errors import SetupError
 
 T = TypeVar("T")
@@ -171,6 +171,9 @@ def _section(given: Any, section: type, place: str, mistakes: Mistakes) -> Any:
         if key not in fields and is_litellms(str(key)):
             for advice in advice_for(place, key, value):
                 mistakes.add(*advice)
+        elif section is Defaults and key in NOT_DEFAULTS:
+            why = "It changes the shape of the reply, which a client must expect and not every protocol can carry"
+            mistakes.add(place, f"only a request can set `{key}`. {why}", key)
         elif key not in fields:
             mistakes.add(place, unknown_name("key", str(key), list(fields)), str(key))
             meant.add(nearest(str(key), fields))

@@ -231,12 +231,32 @@ class ImagesConfig(Section, frozen=True, kw_only=True):
                 raise ValueError(f"`hosts`: {host} is no host. Write one such as cdn.example.com or files:9000")
 
 
+class StructuredOutputs(Section, frozen=True, kw_only=True):
+    """As in a request. A schema goes in `response_format`."""
+
+    regex: Text | None = None
+    choice: Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
+    grammar: Text | None = None
+
+    def __post_init__(self) -> None:
+        if sum(each is not None for each in (self.regex, self.choice, self.grammar)) != 1:
+            raise ValueError("give exactly one of `regex`, `choice` and `grammar`")
+
+
+# What a request can set, and `defaults` cannot.
+NOT_DEFAULTS = (
+    *("n", "best_of", "logprobs", "top_logprobs", "echo", "return_token_ids"),
+    *("stream", "stream_options", "encoding_format"),
+)
+
+
 class Defaults(SamplingSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
     generation_config: bool | None = None
     max_tokens: TokenLimit | None = None
     reasoning_effort: ReasoningEffort | None = None
     max_reasoning_tokens: ReasoningLimit | None = None
     input_type: Text | None = None
+    dimensions: Positive | None = None
     fail_on_notice: FatalNotices | None = None
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
     stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=32)] | None = None
@@ -251,10 +271,17 @@ class Defaults(SamplingSettings, frozen=True, kw_only=True, forbid_unknown_field
     typical_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     watermark: bool | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    tool_choice: Literal["auto", "none", "required"] | None = None
     parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
     trim_history: bool | None = None
     exact_turns: bool | None = None
     priority: Priority | None = None
+
+    def __post_init__(self) -> None:
+        if self.response_format and self.structured_outputs:
+            raise ValueError("an answer has one form, so give `response_format` or `structured_outputs`")
 
 
 class AdapterConfig(Section, frozen=True, kw_only=True):
@@ -311,6 +338,7 @@ class ModelConfig(Section, frozen=True, kw_only=True):
         if self.upstream:
             _require_only(_HOSTED_KEYS, self, ModelConfig(name="-", model="-"), unset={"model": ""})
             _require_only(_HOSTED_ROUTING_KEYS, self.routing, RoutingConfig(), unset={})
+            _require_only(("hosts",), self.images, ImagesConfig(), unset={})
             if self.task == "rerank":
                 raise ValueError("`task`: OpenAI's API has no rerank, so a model with `upstream` cannot do that")
 

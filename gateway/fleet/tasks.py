@@ -35,12 +35,14 @@ def require_alike_targets(
             if tasks[first.name] != tasks[other.name]:
                 raise SetupError(f"{both}, whose tasks are {tasks[first.name]} and {tasks[other.name]}")
             if tasks[first.name] == "embed" and _vector_settings(first, alias) != _vector_settings(other, alias):
-                keys = "`model`, `revision`, `prefixes` and `defaults.input_type`"
+                keys = "`model`, `revision`, `prefixes`, `defaults.input_type` and `defaults.dimensions`"
                 raise SetupError(f"{both}, whose vectors cannot be compared. Give them the same {keys}")
 
 
 def _vector_settings(model: ModelConfig, alias: AliasConfig) -> tuple[object, ...]:
     """What decides the vector of a text that is sent through the alias."""
-    input_types = (layer.input_type for layer in (alias.defaults, model.defaults) if layer)
+    layers = [layer for layer in (alias.defaults, model.defaults) if layer]
+    input_type = next((layer.input_type for layer in layers if layer.input_type), None)
+    dimensions = next((layer.dimensions for layer in layers if layer.dimensions), None)
     source = model.upstream.model if model.upstream else model.model
-    return source, model.revision, model.prefixes, next(filter(None, input_types), None)
+    return source, model.revision, model.prefixes, input_type, dimensions

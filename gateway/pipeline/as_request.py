@@ -11,6 +11,7 @@ from gateway.types.job import Job, Texts
 
 Json = dict[str, Any]
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
+_IMAGE_KINDS = {"iVBOR": "png", "/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by how their base64 begins
 
 
 def as_request(job: Job) -> tuple[str, Json]:
@@ -87,11 +88,17 @@ def _message(message: Message) -> Json:
     if images := message.get("images"):
         text, start, parts = message["content"], 0, list[Json]()
         for image in images:
-            link = {"url": image.url} | ({"detail": "low"} if image.wants_low_detail else {})
+            link = {"url": _with_media_type(image.url)} | ({"detail": "low"} if image.wants_low_detail else {})
             parts += [{"type": "text", "text": text[start : image.offset]}, {"type": "image_url", "image_url": link}]
             start = image.offset
         sent["content"] = [part for part in (*parts, {"type": "text", "text": text[start:]}) if part.get("text") != ""]
     return sent
+
+
+def _with_media_type(url: str) -> str:
+    """The gateway needs none, so an image from Messages has none. A host does need it."""
+    kind = next((kind for start, kind in _IMAGE_KINDS.items() if url.startswith(f"data:;base64,{start}")), None)
+    return url.replace("data:", f"data:image/{kind}", 1) if kind else url
 
 
 def _with_text_arguments(function: Json) -> Json:

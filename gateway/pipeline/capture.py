@@ -1,7 +1,7 @@
 """Notes what a model got and wrote for one request, however that request ends."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from datetime import UTC, datetime
 from functools import partial
 from itertools import chain
@@ -17,7 +17,7 @@ from gateway.telemetry.record import RequestRecord
 from gateway.types.job import Job
 from gateway.types.update import Update
 
-Write = Callable[[Deliver], Awaitable[list[Update]]]
+Write = Callable[[Deliver], Coroutine[None, None, list[Update]]]
 
 
 async def captured(

@@ -1,6 +1,7 @@
 """Moves a request to its alias's next model, while the client has seen nothing of a reply."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from operator import attrgetter
 from typing import TypeVar
 
 from gateway.access.caller import Caller, KeyLimitError
@@ -10,6 +11,7 @@ from gateway.telemetry.metrics import FallbackReason, Metrics
 from gateway.types.errors import ApiError, NoticeError
 
 T = TypeVar("T")
+_PLACE = ("model", "served_name", "backend", "url", "provenance")  # the fields of a record that say who refused
 
 
 async def with_fallbacks(
@@ -17,7 +19,7 @@ async def with_fallbacks(
 ) -> T:
     record = caller.record
     notices = tuple(record.notices)
-    refusals: list[tuple[ApiError, tuple[str, str, str]]] = []
+    refusals: list[tuple[ApiError, tuple[object, ...]]] = []
     reason: FallbackReason | None = None
     for target in targets:
         if reason:
@@ -34,10 +36,14 @@ async def with_fallbacks(
             is_final = record.has_streamed or isinstance(error, KeyLimitError | NoticeError)
             if reason is None or len(targets) == 1 or is_final:
                 raise
-            refusals.append((error.with_traceback(None), (record.model, record.served_name, record.backend)))
+            if refusals:  # the client may hear only of an earlier model
+                log.warning("fallback_failed", id=record.id, model=target.name, error=error.code, message=error.summary)
+            refusals.append((error.with_traceback(None), attrgetter(*_PLACE)(record)))
     # The client should hear that it may try again, if that is true of any of the models.
     passing = [each for each in refusals if _reason_for(each[0]) in ("overload", "failure")]
-    reported, (record.model, record.served_name, record.backend) = passing[-1] if passing else refusals[0]
+    reported, place = passing[-1] if passing else refusals[0]
+    for name, value in zip(_PLACE, place, strict=True):
+        setattr(record, name, value)
     raise reported
 
 

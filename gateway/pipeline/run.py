@@ -7,6 +7,7 @@ from random import random
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.access.caller import Caller
 from gateway.fleet.fleet import Fleet
@@ -14,7 +15,7 @@ from gateway.fleet.hosted import HostedModel
 from gateway.fleet.names import Target
 from gateway.fleet.served import ChatModel, EmbeddingModel, ServedModel
 from gateway.fleet.tasks import for_task
-from gateway.pipeline.capture import captured
+from gateway.pipeline.capture import Write, captured
 from gateway.pipeline.choice import ChoiceWriter, Deliver
 from gateway.pipeline.fallbacks import with_fallbacks
 from gateway.pipeline.hosted.run import embed_hosted, generate_hosted
@@ -32,7 +33,7 @@ from gateway.telemetry.record import RequestRecord
 from gateway.types.job import Job, ResolvedJob
 from gateway.types.pooling import PoolingJob, PoolingResult
 from gateway.types.turn import TurnResult
-from gateway.types.update import Update
+from gateway.types.update import Reasoning, Update
 
 T = TypeVar("T")
 Part = TypeVar("Part")
@@ -59,16 +60,20 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
     found, name = model_for(fleet, target, record), asked.model or target.name
     if record.fails_on or record.fails_on_by_default:
         deliver = partial(_unless_noticed, record, deliver)
+    model: ChatModel | HostedModel
     if isinstance(found, HostedModel):
-        async with _Admission(for_task(found, HostedModel, "generate", name), caller):
-            await caller.charge_request()
-            async with caller.place(found.config.routing.queue_timeout_seconds):
-                return await generate_hosted(found, asked, target, caller, deliver)
-    model = for_task(found, ChatModel, "generate", name)
+        model = for_task(found, HostedModel, "generate", name)
+    else:
+        model = for_task(found, ChatModel, "generate", name)
     job = resolve(asked, model, target, caller)
     record.sampling = job.sampling
+    write: Write
     async with _Admission(model, caller):
         await caller.charge_request()
+        if isinstance(model, HostedModel):
+            write = partial(generate_hosted, model, asked, job, target, caller)
+            async with caller.place(model.config.routing.queue_timeout_seconds):
+                return await (write(deliver) if job.includes_reasoning else _without_reasoning(write, deliver))
         job, history = await with_history(await with_images(job, model, caller), model, target, caller)
         planning = partial(_plan, job, model, history, record.key)
         plan, record.turns = await caller.run(planning, inline=can_plan_inline(job, model))
@@ -83,6 +88,8 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
             write = partial(captured, captures, asked, plan, model.prompter, record, write)
         if job.tokenizes:
             write = partial(tokenized, plan.parts[0], model, caller, write)
+        if not job.includes_reasoning:
+            write = partial(_without_reasoning, write)
         # With a task of its own, a token resumes only the coroutines below, and not the request's whole stack.
         return await (asyncio.create_task(write(deliver)) if job.streamed else write(deliver))
 
@@ -90,6 +97,8 @@ async def generate(fleet: Fleet, asked: Job, caller: Caller, deliver: Deliver, t
 async def embed(fleet: Fleet, job: PoolingJob, caller: Caller, target: Target) -> list[PoolingResult]:
     record = caller.record
     found = model_for(fleet, target, record)
+    if job.task == "embed" and not job.dimensions:
+        job = replace(job, dimensions=first_set("dimensions", (target.defaults, found.config.defaults)))
     if isinstance(found, HostedModel):
         async with _Admission(for_task(found, HostedModel, job.task, job.model), caller):
             await caller.charge_request()
@@ -121,6 +130,13 @@ def model_for(fleet: Fleet, target: Target, record: RequestRecord) -> ServedMode
 def _unless_noticed(record: RequestRecord, deliver: Deliver, update: Update) -> Awaitable[None]:
     record.raise_for_notices()
     return deliver(update)
+
+
+async def _without_reasoning(write: Write, deliver: Deliver) -> list[Update]:
+    def hidden(update: Update) -> Update:
+        return replace(update, parts=[part for part in update.parts if not isinstance(part, Reasoning)])
+
+    return list(map(hidden, await write(lambda update: deliver(hidden(update)))))
 
 
 class _Admission(Struct):

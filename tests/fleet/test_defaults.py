@@ -29,6 +29,7 @@ DEFAULTS = {
     "eager": {"chat_template_kwargs": {"enable_thinking": True}},
     "lazy": {"reasoning_effort": "none"},
 }
+JSON, REGEX = {"response_format": {"type": "json_object"}}, {"structured_outputs": {"regex": "a"}}
 ROUTES = {"/v1/chat/completions": {}, "/v1/completions": {"prompt": "Hi"}, "/v1/responses": {"input": "Hi"}}
 
 
@@ -138,16 +139,15 @@ def test_the_publishers_file_is_read_as_transformers_reads_it(tmp_path):
 
 NOT_SETTINGS = {
     "the question": """model adapter_id messages prompt input inputs parameters system instructions suffix tools
-        tool_choice previous_response_id add_generation_prompt continue_final_message unfinished_ids add_special_tokens
+        previous_response_id add_generation_prompt continue_final_message unfinished_ids add_special_tokens
         truncate cache_salt metadata""",
     "the shape of the reply, which its client must expect": """stream stream_options n best_of echo logprobs
         top_logprobs top_n_tokens return_token_ids return_full_text details decoder_input_details include
-        include_reasoning return_token_strs encoding_format dimensions diagnostics prompt_cache_options""",
+        return_token_strs encoding_format diagnostics prompt_cache_options""",
     "another name for a setting": """max_completion_tokens max_output_tokens max_new_tokens stop_sequences do_sample
-        truncation reasoning thinking thinking_token_budget text output_config output_format grammar structured_outputs
-        guided_json""",
+        truncation reasoning thinking thinking_token_budget text output_config output_format grammar
+        guided_json guided_regex guided_choice guided_grammar""",
     "a key of its own sets it": "store truncate_prompt_tokens",
-    "the form of one answer": "guided_regex guided_choice guided_grammar",
 }
 # A value for each setting, and the one that undoes it.
 VALUES = {
@@ -156,8 +156,10 @@ VALUES = {
     **dict.fromkeys(("top_k", "seed", "min_tokens", "priority", "max_reasoning_tokens"), (7, 0)),
     **dict.fromkeys(("stop_loops", "trim_history", "ignore_eos", "watermark"), (True, False)),
     **dict.fromkeys(("include_stop_str_in_output", "skip_special_tokens"), (True, False)),
-    **dict.fromkeys(("exact_turns", "parallel_tool_calls"), (False, True)),
+    **dict.fromkeys(("exact_turns", "parallel_tool_calls", "include_reasoning"), (False, True)),
     "stop": ("END", []),
+    "tool_choice": ("none", "auto"),
+    "structured_outputs": ({"choice": ["a", "b"]}, {"regex": "c"}),
     "stop_token_ids": ([5], []),
     "logit_bias": ({"5": -100}, {}),
     "response_format": ({"type": "json_schema", "json_schema": {"schema": {"type": "array"}}}, {"type": "text"}),
@@ -177,11 +179,42 @@ def test_a_default_gives_the_job_of_a_request_that_sets_it_and_yields_to_any_val
         if name in ChatRequest.__struct_fields__:
             shape, body = ChatRequest, {"model": "m", "messages": user("Hi"), "tools": [tool("tick")]} | fields
         asked = shape.read(body, print).to_job(0)
-        return replace(with_defaults(asked, [parse({name: value}, Defaults) for value in layers]), given=())
+        filled = with_defaults(asked, [parse({name: value}, Defaults) for value in layers])
+        return replace(filled, given=(), schema_parameter="")
 
     value, neutral = VALUES[name]
     assert job(value) == job(value, neutral) == job(**{name: value}) != job()
     assert job(value, **{name: neutral}) == job(**{name: neutral})
+
+
+@pytest.mark.parametrize(
+    ("asked", "layers", "expected"),
+    [
+        ({}, [REGEX, JSON], (None, "a")),
+        ({}, [JSON, REGEX], ({"type": "object"}, None)),
+        ({"response_format": {"type": "text"}}, [REGEX], (None, None)),
+        ({"guided_choice": ["b"]}, [REGEX], (None, None)),
+    ],
+)
+def test_only_the_nearest_form_of_an_answer_counts(asked, layers, expected):
+    job = ChatRequest.read({"model": "m", "messages": user("Hi")} | asked, print).to_job(0)
+    sampling = with_defaults(job, [parse(layer, Defaults) for layer in layers]).sampling
+    assert (sampling.schema, sampling.regex) == expected
+
+
+@pytest.mark.parametrize(
+    ("defaults", "problem"),
+    [
+        ({"n": 2}, "only a request can set `n`. It changes the shape"),
+        ({"top_logprobs": 2}, "only a request can set `top_logprobs`"),
+        (JSON | REGEX, "an answer has one form"),
+        ({"structured_outputs": {}}, "exactly one of"),
+        ({"tool_choice": {"type": "function", "function": {"name": "a"}}}, "tool_choice: Expected `str"),
+    ],
+)
+def test_what_cannot_be_a_default_is_refused_with_the_reason(defaults, problem):
+    with pytest.raises(SetupError, match=problem):
+        parse(defaults, Defaults)
 
 
 @pytest.mark.parametrize(

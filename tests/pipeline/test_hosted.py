@@ -12,6 +12,7 @@ from gateway.types.errors import SetupError
 from tests.support.process import Gateway, one_model, run_command, stream_events, user, wait_until
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.scripted_host import KEY, ScriptedHost, call, delta, usage
+from tests.support.vision import as_url, picture
 
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
@@ -28,12 +29,17 @@ def _all(tmp_path_factory):
             host.model("capped", max_output_tokens=2, defaults={"temperature": 1}),
             host.model("impatient", routing={"token_timeout_seconds": 0.3}),
             host.model("vectors", task="embed"),
+            host.model("tuned", defaults={"include_reasoning": False, "tool_choice": "required"}),
         ]
-        config["aliases"] = [{"name": "prod", "to": "chat", "fallbacks": ["hosted"]}]
+        config["aliases"] = [
+            {"name": "prod", "to": "chat", "fallbacks": ["hosted"]},
+            {"name": "short", "to": "vectors", "defaults": {"dimensions": 2}},
+        ]
         config["keys"] = [
             {"name": "all", "key": "callers-key", "admin": True},
             {"name": "local", "key": "local-key", "models": ["prod"]},
             {"name": "small", "key": "small-key", "tokens_per_minute": 600},
+            {"name": "large", "key": "large-key", "tokens_per_minute": 10**6},
         ]
         with Gateway(tmp_path_factory.mktemp("hosted"), config, key="callers-key") as gateway:
             yield gateway, engine, host
@@ -242,6 +248,122 @@ def test_a_keys_limit_holds(gateway, host):
     assert [each["max_completion_tokens"] for each in host.requests] == [600]
 
 
+@pytest.mark.parametrize(("asked", "notices"), [({}, []), ({"max_tokens": 32000}, ["max_tokens_clamped"])])
+def test_a_limit_that_is_too_high_for_the_host_is_lowered(gateway, host, asked, notices):
+    host.most_tokens, host.chunks = 8192, [delta("length", content="A"), usage(9, 4096)]
+    reply = gateway.client_for("large-key").chat.completions.create(model="hosted", messages=user("Hi"), **asked)
+    assert [each["max_completion_tokens"] for each in host.requests][1:] == [16384, 4096]
+    assert reply.choices[0].truncation == {"cause": "backend_limit", "cut": "text", "limit": 4096}
+    assert reply.notices == [*notices, "unverified"]
+
+
+def test_a_configured_limit_below_the_requests_has_a_notice(gateway):
+    assert "max_tokens_clamped" in gateway.post(model="capped", max_tokens=3).json()["notices"]
+
+
+COUNTS = {"prompt_tokens": 9, "completion_tokens": 30}
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        [delta("stop") | {"x_groq": {"id": "a", "usage": COUNTS}}],
+        [{"choices": [{"delta": {}, "finish_reason": "stop", "usage": COUNTS}]}],
+        [delta() | {"usage": dict.fromkeys(COUNTS)}, delta("eos") | {"usage": COUNTS}],
+        [delta("stop_sequence"), usage(9, 1, total_tokens=39)],
+        [b": PROCESSING\r\n\r\nevent: a\r\ndata:" + json.dumps(delta("stop")).encode() + b"\r\n\r\n", usage(9, 30)],
+    ],
+)
+def test_the_ways_in_which_hosts_end_a_reply(gateway, host, ending):
+    host.chunks = [{"choices": []}, delta(content="A"), *ending]
+    reply = gateway.chat(model="hosted")
+    assert (reply.choices[0].finish_reason, reply.choices[0].message.content, reply.usage.total_tokens) == (
+        "stop",
+        "A",
+        39,
+    )
+
+
+ONE, TWO = '{"a": {"b": 1}}', '{"a": 2}'
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        [call(None, None, name="look", arguments=ONE), call(None, None, name="look", arguments=TWO)],
+        [call(0, "", name="look", arguments=ONE), call(0, "", name="look", arguments=TWO)],
+        [call(0, "a", name="look", arguments=ONE), call(0, "b", name="look", arguments=TWO)],
+        [call(0, "a", name="look"), call(0, "x", arguments=ONE), call(1, "b", name="look", arguments=TWO)],
+        [
+            call(name="look", arguments=ONE[:6]),
+            call(name="look", arguments=ONE[6:]),
+            call(1, name="look", arguments=TWO),
+        ],
+    ],
+)
+def test_the_ways_in_which_hosts_tell_calls_apart(gateway, host, chunks):
+    host.chunks = [*chunks, delta("stop")]
+    client = anthropic.Anthropic(base_url=gateway.url, api_key="callers-key", max_retries=0)
+    tools = [{"name": "look", "input_schema": {"type": "object"}}]
+    with client.messages.stream(model="hosted", messages=user("Hi"), max_tokens=99, tools=tools) as stream:
+        one, two = stream.get_final_message().content
+    assert [one.input, two.input] == [json.loads(ONE), json.loads(TWO)] and one.id != two.id
+
+
+def test_messages_get_calls_with_no_arguments_and_the_host_gets_an_images_type(gateway, host):
+    host.chunks = [call(0, "a", name="look"), call(1, "b", name="look", arguments=""), delta("tool_calls")]
+    head, _, data = as_url(picture()).partition(",")
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    reply = gateway.post("/v1/messages", model="hosted", messages=user([image]), max_tokens=9).json()
+    assert [block["input"] for block in reply["content"]] == [{}, {}]
+    assert host.requests[0]["messages"][0]["content"][0]["image_url"]["url"] == f"{head},{data}"
+
+
+def test_a_fallback_that_is_passed_over_is_in_the_log(gateway, host):
+    host.status, host.body = 400, {}
+    response = gateway.post(model="prod", messages=user("word " * 300))
+    line, failure = gateway.line_of(response), gateway.events("fallback_failed")[-1]
+    assert (line["model"], line["url"], line["error"]) == ("chat", None, "context_length_exceeded")
+    assert (failure["id"], failure["model"], failure["error"]) == (line["id"], "hosted", "backend_rejected")
+
+
+@pytest.mark.parametrize("asked", [{"logprobs": True}, {"tools": [TOOL], "tool_choice": "required"}])
+def test_what_the_host_passes_over_has_a_notice(gateway, asked):
+    assert gateway.chat(model="hosted", **asked).notices == ["parameter_ignored", "unverified"]
+
+
+def test_a_client_may_try_again_after_the_hosts_failure(gateway, host):
+    host.status, host.body = 500, {}
+    response = gateway.post(model="hosted")
+    assert response.status_code == 502 and "x-should-retry" not in response.headers
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body", "shown"),
+    [
+        ("/v1/chat/completions", {}, {"include_reasoning": True, "tools": [TOOL]}),
+        ("/v1/responses", {"input": "Hi"}, {"include_reasoning": True, "tools": [{"type": "function", "name": "a"}]}),
+        (
+            "/v1/messages",
+            {"messages": user("Hi"), "max_tokens": 99},
+            {"thinking": {"type": "adaptive"}, "tools": [{"name": "a", "input_schema": {"type": "object"}}]},
+        ),
+    ],
+)
+def test_defaults_hide_reasoning_and_require_a_call_on_every_protocol(gateway, host, path, body, shown, stream):
+    host.chunks = [delta(reasoning="Hmm"), delta("stop", content="Yes")]
+    hidden, whole = (gateway.post(path, model="tuned", stream=stream, **body, **each).text for each in ({}, shown))
+    assert "Yes" in hidden and "Hmm" not in hidden and "Hmm" in whole
+    assert [each.get("tool_choice") for each in host.requests] == [None, "required"]
+
+
+def test_a_default_size_of_vectors_is_asked_for_and_checked(gateway, host):
+    host.body = {"data": [{"embedding": [2, 4]}]}
+    statuses = [gateway.post("/v1/embeddings", model="short", input="a", dimensions=n).status_code for n in (None, 3)]
+    assert statuses == [200, 400] and [each["dimensions"] for each in host.requests] == [2, 3]
+
+
 def test_embeddings(gateway, host):
     vectors = [{"index": 1, "embedding": [0.5, 1]}, {"index": 0, "embedding": [2, 4]}]
     host.body = {"data": vectors, "usage": {"prompt_tokens": 7}}
@@ -252,7 +374,8 @@ def test_embeddings(gateway, host):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"model": "a/b"}, {"pins": "p"}, {"routing": {"queue_size": 1}}, {"task": "rerank"}]
+    "setting",
+    [{"model": "a/b"}, {"pins": "p"}, {"routing": {"queue_size": 1}}, {"images": {"max_count": 1}}, {"task": "rerank"}],
 )
 def test_a_setting_that_cannot_apply_is_refused(host, tmp_path, setting):
     with pytest.raises(SetupError, match=r"models\[0\].*`upstream`"):

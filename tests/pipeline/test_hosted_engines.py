@@ -10,7 +10,8 @@ from tests.support.needs import ROOT
 from tests.support.process import Gateway, user
 
 pytestmark = pytest.mark.full
-TEMPLATE = ROOT / "tests/support/templates/qwen2.5.jinja"  # SmolLM2's own has no tools
+# SmolLM2's own has no tools, and llama.cpp's Jinja cannot map a filter.
+TEMPLATE = (ROOT / "tests/support/templates/qwen2.5.jinja").read_text().replace("map('tojson') | join('\\n')", "tojson")
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris"]}},
@@ -19,7 +20,7 @@ CITY = {
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather.", "parameters": CITY}}]
 SERVERS = {
-    "llama-server": lambda folder: llama_server(folder, "smollm2.gguf", "--jinja", "--chat-template-file", TEMPLATE),
+    "llama-server": lambda folder: llama_server(folder, "smollm2.gguf", "--jinja", "--chat-template", TEMPLATE),
     "vllm-serve": lambda folder: vllm_server(
         folder,
         *("--served-model-name", "theirs", "--chat-template", TEMPLATE),
@@ -73,6 +74,10 @@ def test_a_cut_is_explained(pair):
 def test_a_completion_is_not_cut_by_the_hosts_default_of_16(pair):
     reply = pair[0].client.completions.create(model="chat", prompt="1, 2, 3, 4,", stop=" 12,")
     assert reply.choices[0].finish_reason == "stop" and reply.usage.completion_tokens > 16
+
+
+def test_a_limit_beyond_the_hosts_context_is_served(pair):
+    assert pair[0].chat(FRANCE, max_tokens=10**6, stop=" of").choices[0].message.content == "The capital"
 
 
 def test_a_refusal(pair):

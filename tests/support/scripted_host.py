@@ -25,7 +25,7 @@ HELLO = (delta(role="assistant", content=""), delta(content="Hel"), delta(conten
 
 
 class ScriptedHost:
-    """In `chunks`, "die" breaks the connection and "hang" waits."""
+    """In `chunks`, "die" breaks the connection and "hang" waits. Bytes are sent as they are."""
 
     def __init__(self):
         self.reset()
@@ -33,7 +33,7 @@ class ScriptedHost:
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
 
     def reset(self):
-        self.chunks, self.status, self.body = HELLO, 200, None
+        self.chunks, self.status, self.body, self.most_tokens = HELLO, 200, None, 10**9
         self.requests, self.headers, self.running = [], [], set()
 
     def __enter__(self):
@@ -58,6 +58,8 @@ class ScriptedHost:
         self.headers.append(request.headers.copy())
         if self.body is not None:
             return web.json_response(self.body, status=self.status)
+        if self.requests[-1].get("max_completion_tokens", 0) > self.most_tokens:
+            return web.json_response({"error": {"message": "max_tokens is too large"}}, status=400)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         self.running.add(id(request))
@@ -67,7 +69,8 @@ class ScriptedHost:
                     await asyncio.sleep(0.1)
                     request.transport.abort()
                     return response
-                await (asyncio.sleep(60) if chunk == "hang" else response.write(event(chunk)))
+                data = chunk if isinstance(chunk, bytes) else event(chunk)
+                await (asyncio.sleep(60) if chunk == "hang" else response.write(data))
             await response.write(b"data: [DONE]\n\n")
         finally:
             self.running.discard(id(request))

@@ -11,7 +11,7 @@ from gateway.types.job import Job, Texts
 _OPENAIS = {
     *("model", "messages", "prompt", "suffix", "tools", "tool_choice", "parallel_tool_calls", "response_format"),
     *("n", "stop", "seed", "logit_bias", "temperature", "top_p", "frequency_penalty", "presence_penalty"),
-    *("max_tokens", "reasoning_effort"),
+    "reasoning_effort",
 }
 # Without one of these, the reply is not of the kind that was asked for. Any other only changes how it is sampled.
 _ESSENTIAL = (
@@ -22,7 +22,7 @@ _BEYOND_A_BODY = ("typical_p", "scaled_frequency_penalty", "watermark", "cache_s
 
 
 def request_for(job: Job, model: ModelConfig, record: RequestRecord) -> tuple[str, Json]:
-    """The job has its defaults. A value that is still unset is left to the host."""
+    """The job has its defaults, and no limit yet. A value that is still unset is left to the host."""
     assert model.upstream is not None
     path, body = as_request(job)
     extras = {name for name in body.keys() - _OPENAIS if body[name] or name != "stop_loops"}
@@ -39,10 +39,8 @@ def request_for(job: Job, model: ModelConfig, record: RequestRecord) -> tuple[st
             if not is_data_url(image.url):
                 allowed_url(image.url, model.images, image.place)
 
-    sent = {name: value for name, value in body.items() if name in _OPENAIS and name != "max_tokens"}
+    sent = {name: value for name, value in body.items() if name in _OPENAIS}
     sent |= {"model": model.upstream.model, "stream": True, "stream_options": {"include_usage": True}}
-    if job.max_tokens:
-        sent[model.upstream.max_tokens_field if path == CHAT else "max_tokens"] = job.max_tokens
     if (alternatives := job.sampling.logprobs) is not None:
         sent |= {"logprobs": True, "top_logprobs": alternatives} if path == CHAT else {"logprobs": alternatives}
     return path, sent

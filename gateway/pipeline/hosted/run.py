@@ -17,12 +17,11 @@ from gateway.backends.http import Call, NoRouteError, StreamEndedError
 from gateway.fleet.hosted import BACKEND, HostedModel
 from gateway.fleet.names import Target
 from gateway.output.conformance import breaks_schema, call_fault, whole_calls
-from gateway.pipeline.as_request import COMPLETIONS, Json
+from gateway.pipeline.as_request import CHAT, Json
 from gateway.pipeline.choice import Deliver
 from gateway.pipeline.defaults import with_defaults
 from gateway.pipeline.hosted.reply import Chunk, HostedChoice, ReportedUsage
 from gateway.pipeline.hosted.request import request_for
-from gateway.pipeline.resolve import resolve
 from gateway.routing.slot import as_api_error
 from gateway.telemetry.logs import log
 from gateway.types.errors import ApiError, invalid, too_many_requests, unsupported
@@ -32,15 +31,16 @@ from gateway.types.update import Update
 
 _read_chunk = msgspec.json.Decoder(Chunk).decode
 _CHARACTERS_PER_TOKEN = 4  # the estimate, until the host gives its count
-# Left alone, a host cuts a completion at 16 tokens. Only its refusal tells that a limit is beyond its context.
-_COMPLETION_LIMITS = (4096, 512, 64)
+_COMPLETION_LIMIT = 4096  # left alone, a host cuts a completion at 16 tokens
+_LOWER_LIMITS = (16384, 4096, 512, 64)  # only a host's refusal tells that a limit is too high
 _DATA_URL = re.compile(rb'"data:[^"]*')
-_TOO_LONG = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
+_TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long|input token count", re.IGNORECASE)
+_ABOUT_THE_LIMIT = re.compile(r"max_?(completion|output|new)?_?tokens", re.IGNORECASE)
 
 
 class _Embedding(Struct):
-    index: int
     embedding: list[float]
+    index: int = 0  # some hosts leave a 0 out
 
 
 class _Embeddings(Struct):
@@ -49,25 +49,26 @@ class _Embeddings(Struct):
 
 
 async def generate_hosted(
-    model: HostedModel, asked: Job, target: Target, caller: Caller, deliver: Deliver
+    model: HostedModel, asked: Job, job: ResolvedJob, target: Target, caller: Caller, deliver: Deliver
 ) -> list[Update]:
-    record, job = caller.record, resolve(asked, model, target, caller)
-    limit = min(filter(None, (job.max_tokens, job.configured_limit)), default=None)
-    record.sampling, record.max_tokens = job.sampling, limit
+    record = caller.record
     whole = with_defaults(asked, [layer for layer in (target.defaults, model.config.defaults) if layer])
-    whole = replace(whole, input=job.input, reasoning_effort=job.reasoning_effort, max_tokens=limit)
+    whole = replace(whole, input=job.input, reasoning_effort=job.reasoning_effort, max_tokens=None)
     path, body = await caller.run(partial(request_for, whole, model.config, record))
-    ask = partial(_ask, model, job, path, caller, deliver)
-    if limit or path != COMPLETIONS:
-        return await ask(body)
-    for guess in _COMPLETION_LIMITS[:-1]:
+    field, unlimited = (model.upstream.max_tokens_field, None) if path == CHAT else ("max_tokens", _COMPLETION_LIMIT)
+    limit = min(filter(None, (job.max_tokens, job.configured_limit)), default=unlimited)
+    while True:
+        record.max_tokens = limit
+        if limit and job.max_tokens and limit < job.max_tokens:
+            record.notify("max_tokens_clamped")
         try:
-            return await ask(body | {"max_tokens": guess})
+            return await _ask(model, job, path, caller, deliver, body | {field: limit} if limit else body)
         except ApiError as error:
-            if error.code != "context_length_exceeded":
+            limit = next((lower for lower in _LOWER_LIMITS if limit and lower < limit), None)
+            is_about_limit = error.code == "backend_rejected" and _ABOUT_THE_LIMIT.search(error.message)
+            if not (limit and (is_about_limit or error.code == "context_length_exceeded")):
                 raise
         await caller.settle()
-    return await ask(body | {"max_tokens": _COMPLETION_LIMITS[-1]})
 
 
 async def _ask(
@@ -81,7 +82,7 @@ async def _ask(
         while chunks := await _next_chunks(call):
             deadline.reschedule(None)  # a slow client is no stall of the host's
             for chunk in chunks:
-                reported = chunk.usage or reported
+                reported = chunk.reported_usage or reported
                 await _read(chunk, choices, job, caller, deliver)
             deadline.reschedule(asyncio.get_running_loop().time() + _patience(model, choices))
         deadline.reschedule(None)
@@ -108,6 +109,8 @@ async def embed_hosted(model: HostedModel, job: PoolingJob, caller: Caller) -> l
         if sorted(each.index for each in reply.data) != list(range(len(job.inputs))):
             raise BackendError(f"it gave {len(reply.data)} vectors for {len(job.inputs)} inputs")
         _take_usage(reply.usage, caller)
+    if job.dimensions and (size := len(reply.data[0].embedding)) != job.dimensions:
+        raise unsupported("dimensions", f"the model's host gave vectors of {size} numbers all the same")
     in_order = sorted(reply.data, key=lambda each: each.index)
     return await caller.run(lambda: [PoolingResult(pack(each.embedding), False) for each in in_order])
 
@@ -156,7 +159,9 @@ def _explained(failure: BackendError, caller: Caller) -> Exception:
     log.warning("backend_failed", **where, problem=failure.summary)  # a host's own words may hold its key
     if isinstance(failure, BusyError):
         return too_many_requests("The model's host is overloaded, or the gateway's allowance there is spent.", 1)
-    return as_api_error(failure, "The model is hosted, so no other replica can take over.")
+    error = as_api_error(failure, "The model is hosted, so no other replica can take over.")
+    del error.headers["x-should-retry"]  # the gateway has not tried again, so the client may
+    return error
 
 
 async def _next_chunks(call: Call) -> list[Chunk]:
@@ -193,14 +198,15 @@ def _patience(model: HostedModel, choices: list[HostedChoice]) -> float:
 
 
 def _take_usage(reported: ReportedUsage | None, caller: Caller) -> None:
-    if reported and reported.prompt_tokens > 0 <= reported.completion_tokens:
+    if reported and (prompt := reported.prompt_tokens or 0) > 0:
         cached, written = reported.prompt_tokens_details, reported.completion_tokens_details
-        caller.record.prompt_length = reported.prompt_tokens
+        caller.record.prompt_length = prompt
         caller.record.usage = Usage(
-            reported.prompt_tokens,
+            prompt,
             # All keys share one cache there, so the count would confirm a guess at another key's text.
             None if caller.has_neighbours or not cached else cached.cached_tokens,
-            reported.completion_tokens,
+            # Some hosts count reasoning only in the total.
+            max(0, reported.completion_tokens or 0, (reported.total_tokens or 0) - prompt),
             (written and written.reasoning_tokens) or 0,
         )
 
@@ -216,6 +222,9 @@ def _endings(choices: list[HostedChoice], job: ResolvedJob, model: HostedModel, 
         schema, is_whole_answer = job.sampling.schema, finish.reason == "stop" and not finish.truncation
         if schema is not None and is_whole_answer and breaks_schema(choice.text, schema):
             record.notify("schema_broken")
+        lacks_logprobs = job.sampling.logprobs is not None and choice.text and not choice.logprobs
+        if lacks_logprobs or (is_whole_answer and job.tool_choice.mode == "required"):
+            record.notify("parameter_ignored")
         for name, arguments in whole_calls(choice.parts, finish.truncation):
             if fault := call_fault({tool: job.schema_of(tool) for tool in job.tools}, name, arguments):
                 model.metrics.invalid_calls[fault].inc()
