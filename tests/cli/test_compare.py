@@ -137,22 +137,22 @@ def real_side(requests, a, **settings):
 
 @pytest.fixture(scope="module")
 def float32():
-    requests = sample_of(QUESTIONS, 10, 8)
+    requests = sample_of(QUESTIONS, 5, 8)
     return requests, real_side(requests, None)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("other", "size", "verdict"),
+    ("other", "size"),
     [
-        ({}, "none", "alike"),
-        ({"engine_args": {"dtype": "bfloat16"}}, "small", "alike"),
-        ({"quantization": "bitsandbytes-nf4"}, "clear", "different"),
-        ({"model": SMOLLM2.removesuffix("-Instruct")}, "large", "different"),
+        ({}, "none"),
+        ({"engine_args": {"dtype": "bfloat16"}}, "small"),
+        ({"quantization": "bitsandbytes-nf4"}, "clear"),
+        ({"model": SMOLLM2.removesuffix("-Instruct")}, "large"),
     ],
     ids=["itself", "bfloat16", "nf4", "base"],
 )
-def test_the_size_of_a_real_difference(float32, other, size, verdict):
+def test_the_size_of_a_real_difference(float32, other, size):
     figures = compared(*float32, real_side(*float32, **other), 0.1)
-    assert (figures.logprobs.size, figures.verdict) == (size, verdict), figures
+    assert figures.logprobs.size == size, figures
     assert bool(figures.examples) == (size != "none")

@@ -12,6 +12,7 @@ from tests.support.process import Gateway, user
 pytestmark = pytest.mark.full
 # SmolLM2's own has no tools, and llama.cpp's Jinja cannot map a filter.
 TEMPLATE = (ROOT / "tests/support/templates/qwen2.5.jinja").read_text().replace("map('tojson') | join('\\n')", "tojson")
+RESPONSE_ID = "7639"  # the token `response`
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris"]}},
@@ -50,13 +51,15 @@ def test_a_chat_streamed_and_not(pair):
 
 def test_a_call_and_its_result(pair):
     gateway, server = pair
-    choice = "required" if server.kind == "llamacpp" else {"type": "function", "function": {"name": "weather"}}
+    forced = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    if server.kind == "llamacpp":  # it lets text come before the call, and the model would write <tool_response>
+        forced = {"tool_choice": "required", "logit_bias": {RESPONSE_ID: -100}}
     # So small a model calls a tool only after an example.
     example = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Paris"}'}}
     turn = [*user("Call weather for Paris."), {"role": "assistant", "content": None, "tool_calls": [example]}]
     messages = [*turn, {"role": "tool", "tool_call_id": "a", "content": "Rain"}] * 2 + turn[:1]
     asked = {"model": "chat", "messages": messages, "tools": TOOLS, "max_tokens": 40}
-    with gateway.client.chat.completions.stream(**asked, tool_choice=choice, parallel_tool_calls=False) as stream:
+    with gateway.client.chat.completions.stream(**asked, **forced, parallel_tool_calls=False) as stream:
         choice = stream.get_final_completion().choices[0]
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Paris"})

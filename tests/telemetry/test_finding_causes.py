@@ -64,6 +64,6 @@ def test_one_bad_replica(gateway):
     replies = [ask(gateway, "pair", f"{number}. {FRANCE}") for number in range(12)]
     (suspect,) = {line["backend"] for answer, line in replies if "Paris" not in answer}
     (other,) = {line["backend"] for _, line in replies} - {suspect}
-    sides = f"pair/{other}", f"pair/{suspect}"
-    figures = json.loads(command(gateway, "compare", "captures", "--config", "gateway.yaml", *sides, "--json"))
+    arguments = f"pair/{other}", f"pair/{suspect}", "--limit", 10, "--json"
+    figures = json.loads(command(gateway, "compare", "captures", "--config", "gateway.yaml", *arguments))
     assert (suspect, figures["verdict"]) == ("bad", "different")

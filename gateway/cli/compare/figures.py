@@ -1,6 +1,7 @@
 """From both sides' replies to figures and a verdict. These are also the shapes of the command's JSON."""
 
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from os.path import commonprefix
@@ -12,9 +13,11 @@ from gateway.cli.compare.sides import Reply
 
 _Z = 1.96  # intervals hold 95%
 _CHANCE = 0.05 / 3  # three shares are tested
-_SIZES = ((0.001, "none"), (0.1, "small"), (0.5, "clear"), (math.inf, "large"))  # in nats a token
+# In nats a token. The last two bounds lie between the figures that docs/explaining.md gives.
+_SIZES = ((0.001, "none"), (0.1, "small"), (0.7, "clear"), (math.inf, "large"))
 _FEWEST_REQUESTS = 10  # below this, an interval that rests on their spread means little
 _EXAMPLES, _SHOWN_CHARACTERS = 5, 60
+_OPEN_WORD = re.compile(r"\w+\Z")  # an example shows the whole word in which the replies part
 Verdict = Literal["alike", "different", "undecided"]
 
 
@@ -159,20 +162,25 @@ def _mean_gap(pair: Pair) -> float:
     return statistics.fmean(pair.gaps or [0])
 
 
+def _shared_length(pair: Pair) -> int:
+    return len(commonprefix([pair.a.text, pair.b.text]))  # noqa: RUF071 (these are not paths)
+
+
 def _badness(pair: Pair) -> tuple[bool, bool, bool, float, int]:
     a, b = pair.a, pair.b
-    shared = len(commonprefix([a.text, b.text]))  # noqa: RUF071 (these are not paths)
     return (
         bool(a.error) != bool(b.error),
         b.has_invalid_call > a.has_invalid_call,
         b.is_cut > a.is_cut,
         _mean_gap(pair),
-        -shared,
+        -_shared_length(pair),
     )
 
 
 def _example(pair: Pair, by_token: bool) -> Example:
-    at = len(commonprefix([pair.a.text, pair.b.text]))  # noqa: RUF071
+    at = _shared_length(pair)
+    if pair.a.text != pair.b.text and (word := _OPEN_WORD.search(pair.a.text, max(0, at - 20), at)):
+        at = word.start()
     a, b = (f"Error: {r.error}" if r.error else r.text[at : at + _SHOWN_CHARACTERS] for r in (pair.a, pair.b))
     parts_at = None if pair.a.error or pair.b.error else _parts_at(pair, by_token)
     shared = pair.a.text[max(0, at - _SHOWN_CHARACTERS) : at]
