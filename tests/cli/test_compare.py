@@ -137,6 +137,9 @@ def real_side(requests, a, **settings):
 
 @pytest.fixture(scope="module")
 def float32():
+    import torch
+
+    torch.set_num_threads(1)  # other tests share the cores, and idle OpenMP threads spin
     requests = sample_of(QUESTIONS, 5, 8)
     return requests, real_side(requests, None)
 
