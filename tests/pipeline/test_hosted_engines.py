@@ -10,7 +10,9 @@ from tests.support.needs import ROOT
 from tests.support.process import Gateway, user
 
 pytestmark = pytest.mark.full
-TEMPLATE = ROOT / "tests/support/templates/qwen2.5.jinja"  # SmolLM2's own has no tools
+# SmolLM2's own has no tools, and llama.cpp's Jinja cannot map a filter.
+TEMPLATE = (ROOT / "tests/support/templates/qwen2.5.jinja").read_text().replace("map('tojson') | join('\\n')", "tojson")
+RESPONSE_ID = "7639"  # the token `response`
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris"]}},
@@ -19,7 +21,7 @@ CITY = {
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather.", "parameters": CITY}}]
 SERVERS = {
-    "llama-server": lambda folder: llama_server(folder, "smollm2.gguf", "--jinja", "--chat-template-file", TEMPLATE),
+    "llama-server": lambda folder: llama_server(folder, "smollm2.gguf", "--jinja", "--chat-template", TEMPLATE),
     "vllm-serve": lambda folder: vllm_server(
         folder,
         *("--served-model-name", "theirs", "--chat-template", TEMPLATE),
@@ -49,13 +51,15 @@ def test_a_chat_streamed_and_not(pair):
 
 def test_a_call_and_its_result(pair):
     gateway, server = pair
-    choice = "required" if server.kind == "llamacpp" else {"type": "function", "function": {"name": "weather"}}
+    forced = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    if server.kind == "llamacpp":  # it lets text come before the call, and the model would write <tool_response>
+        forced = {"tool_choice": "required", "logit_bias": {RESPONSE_ID: -100}}
     # So small a model calls a tool only after an example.
     example = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Paris"}'}}
     turn = [*user("Call weather for Paris."), {"role": "assistant", "content": None, "tool_calls": [example]}]
     messages = [*turn, {"role": "tool", "tool_call_id": "a", "content": "Rain"}] * 2 + turn[:1]
     asked = {"model": "chat", "messages": messages, "tools": TOOLS, "max_tokens": 40}
-    with gateway.client.chat.completions.stream(**asked, tool_choice=choice, parallel_tool_calls=False) as stream:
+    with gateway.client.chat.completions.stream(**asked, **forced, parallel_tool_calls=False) as stream:
         choice = stream.get_final_completion().choices[0]
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Paris"})
@@ -73,6 +77,10 @@ def test_a_cut_is_explained(pair):
 def test_a_completion_is_not_cut_by_the_hosts_default_of_16(pair):
     reply = pair[0].client.completions.create(model="chat", prompt="1, 2, 3, 4,", stop=" 12,")
     assert reply.choices[0].finish_reason == "stop" and reply.usage.completion_tokens > 16
+
+
+def test_a_limit_beyond_the_hosts_context_is_served(pair):
+    assert pair[0].chat(FRANCE, max_tokens=10**6, stop=" of").choices[0].message.content == "The capital"
 
 
 def test_a_refusal(pair):
