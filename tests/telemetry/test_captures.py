@@ -14,11 +14,21 @@ from gateway.config.schema import CaptureConfig
 from gateway.pipeline.as_request import as_request
 from gateway.telemetry.captures import Captures
 from gateway.telemetry.metrics import Metrics
-from tests.api.test_fields import CHAT
 from tests.support.process import Gateway, limited, one_model, user, wait_until
 from tests.support.scripted import Script, ScriptedEngine
 
 KEYS = [{"name": "app", "key": "marked-secret", "capture": True, "admin": True}, {"name": "other", "key": "other"}]
+_PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": "low"}}
+_CALL = {"id": "a", "type": "function", "function": {"name": "look", "arguments": '{"at": 1.5}'}}
+CHAT = {
+    "model": "chat",
+    "messages": [
+        *user([{"type": "text", "text": "See"}, _PICTURE]),
+        {"role": "assistant", "content": None, "reasoning_content": "Hm.", "tool_calls": [_CALL]},
+        {"role": "tool", "tool_call_id": "a", "content": "Red"},
+    ],
+    "tools": [{"type": "function", "function": {"name": name}} for name in ("look", "leave")],
+}
 VERSION_1 = Path(__file__).with_name("captures-1.jsonl")
 
 
