@@ -8,6 +8,7 @@ out, and their ids take its place. If not, the template has rewritten the histor
 import re
 import secrets
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, compress, count, pairwise
@@ -118,27 +119,34 @@ class Abridger:
         """Also gives the abridgement for later turns. `last` must be of messages with which this one begins."""
         if not self.is_sound:
             return make(conversation), None
+        began, prompt = _minute(), None
         if last and _may_follow(last, conversation.messages):
             with suppress(ApiError):  # the whole conversation's error names the right message
                 prompt = last.filled_in(made := make(shown := last.followed_by(conversation)))
-                if prompt and self._passes_sample(conversation, last, prompt, make):
-                    return prompt, self._abridged(conversation, shown, made, prompt, make) if renew else last
-        if last:
-            last.before_full_rendering()
-        prompt = make(conversation)
-        return prompt, self._abridged(conversation, conversation, prompt, prompt, make)
+        if prompt and last and self._passes_sample(conversation, last, prompt, make, began):
+            if not renew:
+                return prompt, last
+        else:
+            if last:
+                last.before_full_rendering()
+            prompt = made = make(shown := conversation)
+        abridgement = self._abridged(conversation, shown, made, prompt, make)
+        return prompt, abridgement if _minute() == began else None
 
-    def _passes_sample(self, conversation: Conversation, last: Abridgement, prompt: Prompt, make: Make) -> bool:
+    def _passes_sample(
+        self, conversation: Conversation, last: Abridgement, prompt: Prompt, make: Make, began: int
+    ) -> bool:
+        whole: Prompt | None = prompt
         if self._uses % CHECK_EVERY == 0:
             last.before_full_rendering()
             whole = None
             with suppress(ApiError):
                 whole = make(conversation)
-            if prompt != whole:
+            if prompt != whole and _minute() == began:
                 self._failed_sample = True
                 log.warning("abridging_stopped", model=self._model, reason="a full rendering gave another prompt")
         self._uses += 1
-        return self.is_sound
+        return whole is prompt or whole == prompt
 
     def _abridged(
         self, conversation: Conversation, shown: Conversation, made: Prompt, whole: Prompt, make: Make
@@ -195,6 +203,11 @@ def _may_follow(last: Abridgement, messages: list[Message]) -> bool:
     """Kept turns expire and are replaced, and a late result goes back to its call."""
     known = len(last.kept)
     return [message.get("kept") for message in messages[:known]] == last.kept and answer_own_calls(messages[known:])
+
+
+def _minute() -> int:
+    """A template may show the date or the time, so only renderings of the same minute can be compared."""
+    return int(time.time() // 60)
 
 
 def _shared(first: Sequence[object], second: Sequence[object]) -> int:

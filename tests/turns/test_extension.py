@@ -80,7 +80,7 @@ def test_a_long_tool_loop_extends_itself_from_checkpoint_to_checkpoint(qwen):
         qwen.engine.say(oddly_split(qwen.engine, THOUGHT + CALL))
         talk.ask()
         assert (talk.extends, talk.turns) == (True, f"{turn}/{turn}" if turn else None)
-        talk.answer(f"Result {turn}. " * 300)
+        talk.answer(f"Result {turn}. " * 10)
 
 
 def test_reasoning_that_the_template_strips_stays_stripped(qwen):

@@ -56,6 +56,7 @@ class Agent:
         self.variables, self.options, self.key = None, {}, "ann"
         self.now, self.rendered, self.short_ways, self.exact = datetime(2030, 1, 2), [], 0, 0
         monkeypatch.setattr("gateway.prompt.jinja.datetime", SimpleNamespace(now=lambda: self.now))
+        monkeypatch.setattr(abridging, "time", SimpleNamespace(time=lambda: self.now.timestamp()))
         # No full rendering may stand in for a wrong short one.
         monkeypatch.setattr(abridging, "CHECK_EVERY", 10**9)
         monkeypatch.setattr(prompter.abridger, "_uses", 1)
@@ -267,6 +268,21 @@ def test_tools_that_are_listed_among_the_new_messages_are_the_requests_own(tmp_p
     asyncio.run(agent.both_ways())
     assert agent.was_short
     agent.messages += [agent.said("assistant"), {"role": "user", "content": "List them"}]
+    short, full = asyncio.run(agent.both_ways())
+    assert short == full
+
+
+def test_midnight_between_two_renderings_of_one_request_leaves_no_old_date(tmp_path, monkeypatch):
+    prompter = load_prompter(folder_for(tmp_path, "{{ strftime_now('%d') }}" + source(next(iter(CALLS.values())))))
+    agent = asyncio.run(_at_work(Agent(prompter, monkeypatch)))
+    agent.key, render = "bob", prompter.from_conversation
+
+    def at_midnight(conversation, **options):
+        prompt, agent.now = render(conversation, **options), datetime(2030, 1, 3)
+        return prompt
+
+    monkeypatch.setattr(prompter, "from_conversation", at_midnight)
+    asyncio.run(agent.prompt())
     short, full = asyncio.run(agent.both_ways())
     assert short == full
 

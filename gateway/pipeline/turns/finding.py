@@ -18,7 +18,7 @@ from gateway.types.conversation import Conversation, Message
 from gateway.types.job import JobOptions, ResolvedJob
 from gateway.types.turn import KeptTurn, Miss
 
-_INLINE_BYTES, _INLINE_RESUMED_BYTES = 2**19, 2**21
+_INLINE_BYTES, _INLINE_RESUMED_BYTES = 2**19, 2**20
 _decode = msgspec.msgpack.Decoder(KeptTurn).decode
 
 
@@ -42,10 +42,9 @@ class History:
 
     async def find(self, earlier: Lookup | None = None) -> Lookup:
         """`earlier` is that of a history with which this one begins. The store is asked about every turn."""
-        job = self._job
-        earlier = earlier or Lookup(Trail(self.conversation, self.scope, job.reasoning_effort))
-        is_small = job.size <= (_INLINE_RESUMED_BYTES if earlier.trail.length else _INLINE_BYTES)
-        trail, wanted = self._secrets(earlier) if is_small else await self._caller.run(partial(self._secrets, earlier))
+        is_small = self._job.size <= (_INLINE_RESUMED_BYTES if earlier else _INLINE_BYTES)
+        extend = partial(self._extended, earlier)
+        earlier, trail, wanted = extend() if is_small else await self._caller.run(extend)
         if not (secrets := earlier.secrets | wanted):
             return Lookup(trail)
         try:
@@ -59,11 +58,14 @@ class History:
         found = earlier.found | {at: self._turn(at, own, values) for at, own in wanted.items()}
         return Lookup(trail, secrets, values, found)
 
-    def _secrets(self, earlier: Lookup) -> tuple[Trail, dict[int, tuple[bytes, ...]]]:
+    def _extended(self, earlier: Lookup | None) -> tuple[Lookup, Trail, dict[int, tuple[bytes, ...]]]:
+        """Where it began, the whole trail, and the secrets of the new turns."""
+        earlier = earlier or Lookup(Trail(self.conversation, self.scope, self._job.reasoning_effort))
         messages = self.conversation.messages
         self.places = (trail := earlier.trail.through(messages)).places
         new = filter(self.places.__contains__, range(earlier.trail.length, len(messages)))
-        return trail, {at: (*self._secrets_of(at, messages[at]), self.places[at].for_any_reply) for at in new}
+        wanted = {at: (*self._secrets_of(at, messages[at]), self.places[at].for_any_reply) for at in new}
+        return earlier, trail, wanted
 
     def _secrets_of(self, at: int, turn: Message) -> tuple[bytes, ...]:
         """The surest first."""
@@ -121,17 +123,16 @@ async def with_history(
         return job, None
     history = resumption = None
     if len(chat.messages) >= MIN_MESSAGES:
-        resumption = await caller.run(
-            partial(_resumption, job, chat, model, target, caller), inline=job.size <= _INLINE_RESUMED_BYTES
-        )
+        resume = partial(_resumption, job, chat, model, target, caller)
+        resumption = await caller.run(resume, inline=job.size <= _INLINE_RESUMED_BYTES)
     if History.is_kept(job, model, caller):
         history = History(job, model, target.name, caller)
         lookup = await history.find(resumption.lookup if resumption else None)
         if found := lookup.found:
-            chat = replace(
-                chat, messages=[m | {"kept": found[at]} if at in found else m for at, m in enumerate(chat.messages)]
-            )
+            messages = [m | {"kept": found[at]} if at in found else m for at, m in enumerate(chat.messages)]
+            chat = replace(chat, messages=messages)
     if resumption:
+        caller.hold(job.size)  # it has a copy of the messages
         resumption.lookup = lookup if history else None
         chat = Resumed(**asdict(chat), resumption=resumption)
     return job if chat is job.input else replace(job, input=chat), history
