@@ -16,7 +16,7 @@ from gateway.api.admin.status import admin_status, health_routes
 from gateway.api.admin.ui import ui_routes
 from gateway.api.anthropic.errors import anthropic_error
 from gateway.api.anthropic.messages import CountRequest, MessagesRequest, count_tokens
-from gateway.api.http.exchange import SMALL_BODY_BYTES, Exchange
+from gateway.api.http.exchange import QUICKLY_SCANNED_BYTES, Exchange
 from gateway.api.http.frontend import Frontend, Route, internal_error
 from gateway.api.http.origins import listed_origins
 from gateway.api.http.parsing import Body, Json
@@ -134,7 +134,7 @@ def _handler_for(route: Route, frontend: Frontend) -> ASGIRouteHandler | HTTPRou
 
 
 async def _tokenize(fleet: Fleet, exchange: Exchange, caller: Caller) -> object:
-    is_tgis = await caller.run(partial(has_inputs, exchange.body), inline=len(exchange.body) <= SMALL_BODY_BYTES)
+    is_tgis = await caller.run(partial(has_inputs, exchange.body), inline=len(exchange.body) <= QUICKLY_SCANNED_BYTES)
     return await (tokenize_inputs if is_tgis else tokenize)(fleet, exchange, caller)
 
 

@@ -17,7 +17,7 @@ from gateway.telemetry.record import RequestRecord
 from gateway.types.errors import ApiError
 
 SMALL_BODY_BYTES = 2**16  # parsing a larger one would hold up other streams
-_QUICKLY_SCANNED_BYTES = 2**20
+QUICKLY_SCANNED_BYTES = 2**20
 _TRACEPARENT = re.compile(rb"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _SAFE_IN_HEADERS = string.punctuation.replace("%", "")
 _REQUEST_ID = re.compile(rb"[\w.:/+=-]{1,128}")
@@ -106,7 +106,7 @@ class Exchange:
         body, ignores = self.body, shape.ignores_unknown or self.config.unknown_parameters == "ignore"
         self.body = b""
         if len(body) > SMALL_BODY_BYTES:
-            caller.hold(await caller.run(lambda: _growth_in_parsing(body), inline=len(body) <= _QUICKLY_SCANNED_BYTES))
+            caller.hold(await caller.run(lambda: _growth_in_parsing(body), inline=len(body) <= QUICKLY_SCANNED_BYTES))
 
         def parse() -> T:
             request = shape.parse(body, self.record.notify, ignores)
