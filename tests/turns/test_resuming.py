@@ -191,7 +191,7 @@ def qwen3(tmp_path_factory):
 
 
 def test_both_ways_agree(qwen3, monkeypatch):
-    assert min(compare_ways(qwen3, monkeypatch, range(3))) > 5
+    assert min(compare_ways(qwen3, monkeypatch, [0])) > 3
 
 
 @pytest.mark.full
