@@ -136,6 +136,17 @@ def turns_command(workloads: list[str], rounds: int, out: Path) -> None:
     _run(against.cost_of_turns(workloads, rounds), out, "turns")
 
 
+@main.command("routes")
+@click.option("--against", "commit", metavar="COMMIT", default="HEAD", help="The commit to compare this checkout with.")
+@_count("-r --rounds", 5)
+@_out
+def routes_command(commit: str, rounds: int, out: Path) -> None:
+    """CPU of Responses, Messages, schemas, logprobs, images, embeddings and rerank."""
+    from bench.routes import routes  # it needs the test tools
+
+    _run(routes(commit, rounds), out, "routes")
+
+
 @main.command("render")
 @_some_of("-w --workloads", render.WORKLOADS)
 @click.option("--vllm-rs", "program", type=click.Path(exists=True, path_type=Path), default=render.find_vllm_rs)
