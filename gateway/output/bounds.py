@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from gateway.formats.values import item_schemas, listed_values, options_for, other_key_schemas, property_schemas
+from gateway.types.deadline import require_thread
 from gateway.types.generation import Constraint, Schema, TextConstraint
 
 _BOUNDS: dict[type, tuple[str, str]] = {
@@ -14,6 +17,7 @@ _BOUNDS: dict[type, tuple[str, str]] = {
     dict: ("minProperties", "maxProperties"),
 }
 _LENGTH_PATTERN = re.compile(r"\^(?:\.|\\\w|\[(?:[^\]\\]|\\.)+\])\{(?:(\d{0,9}),)?(\d{1,9})\}\$")  # such as ^.{1,20}$
+_BOUND_KEYWORD = re.compile(rb'"(?:maxLength|maxItems|maxProperties|pattern)":')
 _FIXED_FORMATS = ("date", "uuid")
 _MAX_PATH = 200
 
@@ -23,6 +27,9 @@ def fields_at_bound(text: str, constraint: Constraint) -> set[str]:
     if isinstance(constraint, TextConstraint):
         pattern = "^" + str(constraint.value).removeprefix("^").removesuffix("$") + "$"
         return {"$"} if constraint.kind == "regex" and _is_at_bound(text, [{"pattern": pattern}]) else set()
+    if not _BOUND_KEYWORD.search(msgspec.json.encode(constraint)):
+        return set()
+    require_thread()
     try:
         return {path[:_MAX_PATH] for path in _walk(json.loads(text), [constraint], constraint, "$")}
     except (ValueError, RecursionError):

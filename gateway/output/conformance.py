@@ -1,4 +1,4 @@
-"""Whether a finished answer or call fits its schema or grammar. The work grows with the text, so it needs a thread."""
+"""Whether a finished answer or call fits its schema or grammar. A short one of a known schema needs no thread."""
 
 import math
 import operator
@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache
 from typing import Any
 
 import msgspec
@@ -21,13 +20,14 @@ from gateway.formats.values import (
     property_schemas,
     types_of,
 )
+from gateway.grammar.matching import accepts, is_known_to_accept, require_thread_if_large
 from gateway.grammar.relaxing import beyond_every_grammar, relaxed
-from gateway.grammar.schemas import for_guidance, guidance_source
+from gateway.grammar.schemas import for_guidance
 from gateway.grammar.trial import first_problem
-from gateway.types.generation import Constraint, Sampling, Schema, TextConstraint
+from gateway.types.deadline import require_thread
+from gateway.types.generation import Constraint, Schema, TextConstraint
 from gateway.types.update import CallArguments, CallFault, CallStart, Part, Truncation
 
-_STEP_BYTES = 512  # llguidance lets no other thread run while it reads
 _read = msgspec.json.Decoder(float_hook=float).decode  # by itself it refuses 1e999
 
 
@@ -57,14 +57,17 @@ def call_fault(tools: Mapping[str, Schema], name: str, arguments: str) -> CallFa
 def breaks_schema(text: str, schema: Schema) -> bool:
     """For a schema that has had no trial yet. One that no grammar can enforce says nothing against the text."""
     with suppress(OSError, RuntimeError):
+        require_thread_if_large(schema)
         schema = relaxed(schema, beyond_every_grammar)
-        return not (first_problem([for_guidance(schema)]) or conforms(text, schema))
+        if not is_known_to_accept(schema, text):
+            require_thread()
+            return not (first_problem([for_guidance(schema)]) or conforms(text, schema))
     return False
 
 
 def conforms(text: str, constraint: Constraint) -> bool:
     """The constraint must have passed its trial. JSON may have any white space, and its keys in any order."""
-    if _accepts(constraint, text.encode()):
+    if is_known_to_accept(constraint, text) or accepts(constraint, text.encode()):
         return True
     if isinstance(constraint, TextConstraint):
         return False
@@ -74,25 +77,7 @@ def conforms(text: str, constraint: Constraint) -> bool:
         return False
     # A grammar refuses some numbers that fit, such as 99.9 below 99.99, so `_respelt` has judged those.
     shape = relaxed(constraint, lambda _: iter(_NUMBER_TESTS))
-    return _accepts(shape, plain.replace(b"\x7f", rb"\u007f"))  # the grammar takes DEL only as an escape
-
-
-def _accepts(constraint: Constraint, text: bytes) -> bool:
-    """Also if it cannot tell: the text is beyond its limits, or the grammar names tokens of the model's own."""
-    from llguidance import LLMatcher, grammar_from
-
-    kind, source = guidance_source(Sampling().under(constraint))
-    matcher = LLMatcher(_bytes_as_tokens(), grammar_from(kind, source), log_level=0)  # type: ignore[arg-type]
-    steps = (list(text[start : start + _STEP_BYTES]) for start in range(0, len(text), _STEP_BYTES))
-    is_whole = all(matcher.try_consume_tokens(step) == len(step) for step in steps) and matcher.is_accepting()
-    return bool(is_whole or matcher.is_error())
-
-
-@cache
-def _bytes_as_tokens() -> Any:
-    from llguidance import LLTokenizer
-
-    return LLTokenizer("byte")
+    return accepts(shape, plain.replace(b"\x7f", rb"\u007f"))  # the grammar takes DEL only as an escape
 
 
 def _respelt(value: Any, schemas: list[Any], root: Schema) -> Any:

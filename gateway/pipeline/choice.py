@@ -10,6 +10,7 @@ from gateway.access.caller import Caller
 from gateway.backends.base import Backend
 from gateway.fleet.served import ChatModel
 from gateway.formats.parse_options import ParseOptions
+from gateway.grammar.matching import require_thread_if_large
 from gateway.output.bounds import fields_at_bound
 from gateway.output.conformance import call_fault, conforms, whole_calls
 from gateway.output.processor import OutputProcessor
@@ -121,10 +122,11 @@ class ChoiceWriter:
             return
 
         def check() -> tuple[bool, set[str]]:
+            require_thread_if_large(constraint)
             enforced = constraint if isinstance(constraint, TextConstraint) else backend.enforced(constraint)
             return conforms(output.answer, constraint), fields_at_bound(output.answer, enforced)
 
-        is_valid, fields = await self._caller.run(check)
+        is_valid, fields = await self._caller.run(check, inline=output.tokens <= _INLINE_TOKENS)
         is_choice = isinstance(constraint, TextConstraint) and constraint.kind == "choice"
         is_shortened = is_choice and not self._request.job.includes_stop  # "New York" to "New", which may be one too
         if output.early_stop and (is_shortened or not is_valid):
@@ -146,8 +148,8 @@ class ChoiceWriter:
         else:
             output.feed(delta, self._stream.budget)
         while self._parsing.checked_tools and (held := output.held_call):
-            schema = self._choice.grammars.arguments[held.handover.name]
-            output.settle(held, is_valid=await self._caller.run(partial(conforms, held.arguments, schema)))
+            check = partial(conforms, held.arguments, self._choice.grammars.arguments[held.handover.name])
+            output.settle(held, is_valid=await self._caller.run(check, inline=output.tokens <= _INLINE_TOKENS))
         if output.finish:
             self._is_read_to_end = delta.finish is not None or delta.cached_tokens is not None
         elif self._is_streamed:
@@ -208,7 +210,8 @@ class ChoiceWriter:
         job = self._choice.request.job
         tools = {name: job.schema_of(name) for name in job.tools}
         for name, arguments in whole_calls(parts, truncation):
-            if fault := await self._caller.run(partial(call_fault, tools, name, arguments)):
+            check = partial(call_fault, tools, name, arguments)
+            if fault := await self._caller.run(check, inline=self._spent <= _INLINE_TOKENS):
                 self._stream.replica.metrics.invalid_calls[fault].inc()
 
     def _count_finish(self, finish: Finish) -> None:

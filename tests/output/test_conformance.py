@@ -3,6 +3,7 @@ import json
 import pytest
 
 from gateway.output.conformance import breaks_schema, call_fault, conforms
+from gateway.types.deadline import Deadline, TooSlowError, current_deadline
 from gateway.types.generation import TextConstraint
 
 
@@ -57,8 +58,29 @@ TOOLS = {
     ids=lambda value: str(value)[:30],
 )
 def test_what_fits_in_any_spelling_conforms_and_a_near_miss_does_not(constraint, whole, broken):
-    assert conforms(whole, constraint)
-    assert not conforms(broken, constraint)
+    for _ in ("compiled", "kept"):
+        assert conforms(whole, constraint)
+        assert not conforms(broken, constraint)
+        assert not conforms(whole[:-1] + "\0", constraint)
+
+
+def test_only_a_known_grammar_is_read_on_the_event_loop():
+    schema = closed(on_the_loop=INTEGER)
+
+    def on_the_loop(check, *arguments):
+        before = current_deadline.set(Deadline(1))
+        try:
+            return check(*arguments)
+        except TooSlowError:
+            return "thread"
+        finally:
+            current_deadline.reset(before)
+
+    assert on_the_loop(breaks_schema, '{"on_the_loop": 1}', schema) == "thread"
+    assert not breaks_schema('{"on_the_loop": 1}', schema)
+    assert on_the_loop(breaks_schema, '{"on_the_loop": 2}', schema) is False
+    assert on_the_loop(breaks_schema, '{"on_the_loop": "2"}', schema) == "thread"
+    assert on_the_loop(conforms, '{"on_the_loop": 3}', schema) is True
 
 
 @pytest.mark.full
@@ -70,6 +92,7 @@ def test_a_schema_that_would_crash_the_compiler_is_not_compiled_here():
 
 def test_what_the_check_cannot_follow_is_not_called_broken():
     assert conforms(json.dumps("a" * 120_000), {"type": "string", "maxLength": 200_000})
+    assert conforms("a" * 8000 + "b", TextConstraint("grammar", 'root ::= root root | "a"'))  # cubic in the length
     assert conforms("<think>x", TextConstraint("grammar", 'start: <think> "x"'))
 
 
