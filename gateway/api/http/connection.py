@@ -66,6 +66,23 @@ class _Tls(SSLProtocol):  # type: ignore[misc]
         self._socket.abort()
 
 
+class _Cork:
+    """Stands in for a cycle's transport, and joins its next two writes."""
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle, self._transport, self._head = cycle, cycle.transport, b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._cycle.transport = self._transport
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
+
+    def close(self) -> None:
+        self._transport.close()
+
+
 class _Connection(HttpToolsProtocol):
     head_seconds: ClassVar[float]
     max_connections: ClassVar[int]
@@ -137,6 +154,7 @@ class _Connection(HttpToolsProtocol):
             raise _PipelineFullError
         self.scope["state"]["watch"] = self._watch
         self.scope["state"]["write"] = self._write_chunk
+        self.scope["state"]["cork"] = self._cork
         super().on_headers_complete()
         self.headers = []  # or trailers would join the request's headers
         self.idle.pop(self, None)
@@ -176,6 +194,11 @@ class _Connection(HttpToolsProtocol):
             return False
         self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
         return True
+
+    def _cork(self) -> None:
+        """The head that is sent next waits for the body's first part. A write costs as much as a hundred calls."""
+        if (cycle := self._running) and cycle.scope["method"] != "HEAD":
+            cycle.transport = _Cork(cycle)  # type: ignore[assignment]
 
     def _time_head(self) -> None:
         """A first head, or one that has begun, has a deadline that further bytes do not move."""

@@ -174,6 +174,7 @@ class Exchange:
     async def _begin(self, status: int, headers: dict[str, str]) -> None:
         self.has_begun, self._sent_headers = True, self._own_headers()
         encoded = [(name.encode(), value.encode()) for name, value in (headers | self._sent_headers).items()]
+        self.scope["state"]["cork"]()
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     def _own_headers(self) -> dict[str, str]:
