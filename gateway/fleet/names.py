@@ -120,8 +120,10 @@ class Names:
         if self.is_starting:
             return no_replica("The gateway is starting.")
         names = ", ".join(self.allowed(key)) or "none"
-        message = f"The model `{name[:200]}` does not exist, or this key may not use it. Available: {names}."
-        return ApiError(404, "model_not_found", message, param="model")
+        problem = f"does not exist, or this key may not use it. Available: {names}."
+        error = ApiError(404, "model_not_found", f"The model `{name[:200]}` {problem}", param="model")
+        error.summary = f"The model {problem}"  # for the log: a client may have put anything there
+        return error
 
 
 def _target_for(request_input: object, alias: AliasConfig, targets: list[Target]) -> Target:

@@ -31,13 +31,14 @@ from gateway.api.openai.tokens import DetokenizeRequest, TokenizeRequest
 from gateway.api.retrieval.embeddings import EmbeddingRequest
 from gateway.api.retrieval.rerank import RerankRequest
 from gateway.api.tgi.generate import GenerateRequest
-from tests.api.fields import SCHEMA, cases, edited
+from tests.api.bodies import CHAT, COMPLETION, MESSAGES, RERANK, RESPONSES, TGI
+from tests.api.fields import cases, edited
 from tests.support.folders import model_folder
 from tests.support.process import Gateway, user
 from tests.support.retrieval import CROSS_ENCODER, MINILM, copy_model
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.scripted_pooler import ScriptedPooler
-from tests.support.vision import SeeingEngine, as_url, picture, vision_folder
+from tests.support.vision import SeeingEngine, vision_folder
 
 pytestmark = pytest.mark.full
 SECONDS = float(os.environ.get("GATEWAY_SEARCH_SECONDS", 0))
@@ -63,71 +64,8 @@ loop.nextitem and m.content == 'So.' else '' }}{% endif %}
 {{- '<|im_start|>assistant\n' + ('<think>\n\n</think>\n\n' if enable_thinking is false else '') }}{% endif %}"""
 CALL = '<tool_call>\n{"name": "look", "arguments": {"a": 1}}\n</tool_call>'
 REPLY = f"<think>\nLet me see.\n</think>\n\nA plum.{CALL}{CALL}"
-RED, LOOP = as_url(picture()), "Go round."
+LOOP = "Go round."
 LONG = [*user("word " * 3000), {"role": "assistant", "content": "Yes."}, *user("Hi")]
-FUNCTION = {"name": "look", "description": "Looks.", "parameters": {"type": "object"}}
-
-
-def text(kind="text"):
-    return {"type": kind, "text": "So."}
-
-
-CHAT = {
-    "model": "chat",
-    "messages": [
-        {"role": "system", "content": [text()]},
-        {"role": "user", "content": [text(), {"type": "image_url", "image_url": {"url": RED}}]},
-        {
-            "role": "assistant",
-            "content": [text()],
-            "reasoning_content": "Hm.",
-            "tool_calls": [{"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}],
-        },
-        {"role": "tool", "tool_call_id": "a", "content": [text()]},
-    ],
-    "tools": [{"type": "function", "function": FUNCTION}, {"type": "function", "function": {"name": "plum"}}],
-}
-RESPONSES = {
-    "model": "chat",
-    "input": [
-        {"role": "user", "content": [text("input_text"), {"type": "input_image", "image_url": RED, "detail": "auto"}]},
-        {"type": "reasoning", "id": "r", "summary": [], "content": [text("reasoning_text")]},
-        {"type": "message", "role": "assistant", "content": [text("output_text")]},
-        {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"},
-        {"type": "function_call_output", "call_id": "a", "output": [text("input_text")]},
-        {"type": "message", "role": "assistant", "content": "So."},
-        {"type": "tool_search_call", "call_id": "b", "arguments": {}},
-        {"type": "tool_search_output", "call_id": "b", "tools": [{"type": "function", **FUNCTION, "name": "found"}]},
-    ],
-    "tools": [
-        {"type": "function", "strict": False, **FUNCTION},
-        {"type": "custom", "name": "plum"},
-        {"type": "tool_search", "execution": "client"},
-        {"type": "namespace", "name": "box", "description": "A box.", "tools": [{"type": "function", "name": "lid"}]},
-    ],
-}
-_IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": RED.partition(",")[2]}}
-MESSAGES = {
-    "model": "chat",
-    "max_tokens": 600,
-    "system": [text()],
-    "messages": [
-        {"role": "user", "content": [text(), _IMAGE]},
-        {
-            "role": "assistant",
-            "content": [
-                {"type": "thinking", "thinking": "Hm.", "signature": "unsigned"},
-                text(),
-                {"type": "tool_use", "id": "a", "name": "look", "input": {}},
-            ],
-        },
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [text()]}]},
-    ],
-    "tools": [{"name": "look", "input_schema": {"type": "object"}}, {"name": "plum", "input_schema": SCHEMA}],
-}
-COMPLETION = {"model": "chat", "prompt": "Hi"}
-TGI = {"inputs": "One two three four", "parameters": {"do_sample": True, "details": True}}
-RERANK = {"model": "rerank", "query": "Which fruit?", "documents": [{"text": "A red ripe fruit."}, "A stone."]}
 
 
 def arguments_of(method):

@@ -1,10 +1,10 @@
-"""The log's `message` and `param` name fields and models, and hold no other text of a request."""
+"""The log's `message` and `param` name fields, and hold no other text of a request."""
 
 import json
 
 import pytest
 
-from tests.api.test_fields import CHAT, COMPLETION, MESSAGES, RESPONSES, TGI
+from tests.api.bodies import CHAT, COMPLETION, MESSAGES, RESPONSES, TGI
 from tests.support.process import Gateway, one_model, user
 from tests.support.scripted import ScriptedEngine
 
@@ -50,7 +50,7 @@ def marked(value):
     """With the word in place of the value, and then of each value inside it."""
     yield WORD
     if isinstance(value, dict):
-        yield from (value | {key: each} for key in value if key != "model" for each in marked(value[key]))
+        yield from (value | {key: each} for key in value for each in marked(value[key]))
     elif isinstance(value, list):
         yield from ([*value[:at], each, *value[at + 1 :]] for at in range(len(value)) for each in marked(value[at]))
 
