@@ -30,7 +30,7 @@ _NOT_PYTHON = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
 def options_of(schema: Any, root: Schema) -> list[Schema]:
     """The plain schemas that a value may follow, past references and alternatives, which may be circular."""
-    options, ahead, seen = [], [schema], set[int]()
+    options, ahead, seen = list[Schema](), [schema], set[int]()
     while ahead and len(seen) < _MAX_OPTIONS:
         if not isinstance(each := ahead.pop(), dict) or id(each) in seen:
             continue
@@ -42,7 +42,7 @@ def options_of(schema: Any, root: Schema) -> list[Schema]:
             ahead += reversed(inner[:_MAX_OPTIONS])
         if "properties" in each or not isinstance(inner, list):
             options.append(each)
-    return options
+    return options or ([{}] if seen else [])  # a mere circle allows anything
 
 
 def options_for(value: Any, schemas: list[Any], root: Schema) -> list[Schema]:

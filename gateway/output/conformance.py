@@ -16,7 +16,6 @@ from gateway.formats.values import (
     mapping_at,
     options_for,
     other_key_schemas,
-    properties_of,
     property_schemas,
     types_of,
 )
@@ -96,9 +95,10 @@ def _respelt(value: Any, schemas: list[Any], root: Schema) -> Any:
     # Alternatives may list the keys that they share in different orders.
     options = [each for each in options if value.keys() <= mapping_at(each, "properties").keys()] or options
     required = [key for each in options if isinstance(keys := each.get("required"), list) for key in keys]
+    named = [key for each in options for key in mapping_at(each, "properties")]
     return {
         key: _respelt(value[key], property_schemas(options, key) or other_key_schemas(options), root)
-        for key in properties_of(options) | dict.fromkeys(required) | value
+        for key in dict.fromkeys([*named, *required, *value])
         if key in value
     }
 

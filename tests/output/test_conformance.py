@@ -34,6 +34,7 @@ TOOLS = {
         ({"type": "object", "additionalProperties": PAIR}, '{"x": {"b": 2, "a": 1}}', '{"x": {"b": 2}}'),
         ({"type": "array", "prefixItems": [PAIR]}, '[{"b": 2, "a": 1}]', '[{"b": 2}]'),
         ({"anyOf": [closed(a=INTEGER, c=INTEGER), closed(c=INTEGER, d=INTEGER)]}, '{ "a": 1, "c": 2}', '{"c": 2}'),
+        ({"allOf": [{"properties": {key: INTEGER}} for key in "abc"]}, '{"c": 1, "a": 2, "b": 3}', '{"b": "x"}'),
         ({"type": "number", "minimum": 0}, " 0.0000001", "-1e-7"),
         ({"type": "number", "maximum": 10**4}, "1e3", "1e5"),
         ({"type": "number", "minimum": 0.01, "maximum": 99.99}, "99.9", "99.991"),

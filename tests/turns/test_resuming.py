@@ -33,7 +33,7 @@ from gateway.types.generation import Sampling
 from gateway.types.job import Job
 from gateway.types.update import CallArguments, CallStart, Finish, Reasoning, ReplyTokens, Text
 from tests.formats.families import CALLS, folder_for, source
-from tests.prompt.test_histories import EACH_MESSAGE, HABITS, STAND_INS, invented, public
+from tests.prompt.shapes import EACH_MESSAGE, HABITS, STAND_INS, invented, public
 from tests.support import needs
 from tests.support.folders import load_prompter, model_config, model_folder
 from tests.support.replies import tool
