@@ -19,6 +19,8 @@ from gateway.types.errors import ApiError, invalid, unsupported
 from gateway.types.image import Image, ImagePart
 from gateway.types.job import ResolvedJob
 
+_INLINE_CHARACTERS = 2**17
+
 
 async def with_images(job: ResolvedJob, model: ChatModel, caller: Caller) -> ResolvedJob:
     if not isinstance(job.input, Conversation) or not job.input.image_parts:
@@ -80,7 +82,9 @@ async def _files_of(selection: ImageSelection, config: ImagesConfig, caller: Cal
     for position, part in list(selection.wanted.items()):
         try:
             if is_data_url(part.url):
-                files[position] = await caller.run(partial(decode_data_url, part, room))
+                files[position] = await caller.run(
+                    partial(decode_data_url, part, room), inline=len(part.url) <= _INLINE_CHARACTERS
+                )
                 caller.hold(len(files[position]))
             else:
                 async with asyncio.timeout_at(deadline):
