@@ -143,8 +143,12 @@ def test_markup_from_users_models_and_operators_is_text(tab, engine):
     assert tab.page.evaluate("window.ran") is None
 
 
-@pytest.mark.parametrize(("model", "limit"), [("agent", 2), ("chat", 5)], ids=["by ids", "by text"])
-def test_a_reply_cut_inside_characters_continues_to_the_whole_text(tab, engine, model, limit):
+@pytest.mark.parametrize(
+    ("model", "limit", "written"),
+    [("agent", 2, "你好，世界！今天"), ("chat", 5, r"你好，世界！今\xe5\xa4天")],
+    ids=["by ids", "by text, which has the model write the character again"],
+)
+def test_a_reply_cut_inside_characters_continues_to_the_whole_text(tab, engine, model, limit, written):
     engine.script = engine.going_on_with(text := "你好，世界！今天")
     tab.choose(model)
     tab.set("Token limit", limit)
@@ -153,6 +157,7 @@ def test_a_reply_cut_inside_characters_continues_to_the_whole_text(tab, engine, 
         if tab.button("Continue").count():
             tab.continue_reply()
     assert tab.answer.text_content() == text
+    assert tab.spelt(":not(.control)", tab.written) == written
 
 
 def test_each_text_keeps_the_name_of_the_model_that_wrote_it(tab, engine):

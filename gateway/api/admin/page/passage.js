@@ -3,6 +3,10 @@
 import { fill, h, onEnter } from "./dom.js";
 import { count } from "./words.js";
 
+// Bytes that are no whole character come as escapes.
+const OPEN_CHARACTER = /\\x[c-f]\w(?:\\x[89ab]\w)*$/;
+const FURTHER_BYTES = /^(?:\\x[89ab]\w)+/;
+
 export class Passage {
   text = new Text();
   reasoning = new Text();
@@ -55,9 +59,11 @@ export class Passage {
       if (id) this.#addCall(index, new Call(id, called.name, this.#onResult));
       this.calls[index].arguments.appendData(called.arguments);
     }
+    const seam = this.tokenized.tokens.length;
     for (const [name, list] of Object.entries(this.tokenized)) {
       for (const each of tokenized?.[name] ?? []) list.push(each);
     }
+    joinCharacter(this.tokenized.joined_texts, seam);
   }
 
   #addCall(index, call) {
@@ -71,6 +77,23 @@ export class Passage {
     fill(this.#name, model === asked ? model : `${model}, for ${asked}`);
     fill(this.#facts, facts.filter(Boolean).join(" · "), requestId && h("code", { title: "x-request-id" }, requestId));
   }
+}
+
+/** A cut may split a character between two requests, and neither of them can spell it. */
+function joinCharacter(texts, seam) {
+  const [rest] = texts[seam]?.match(FURTHER_BYTES) ?? [];
+  if (!rest) return;
+  const first = texts.findLastIndex((text, at) => at < seam && text !== null);
+  const start = texts[first]?.match(OPEN_CHARACTER);
+  if (!start) return;
+  let character = start[0] + rest;
+  try {
+    character = decodeURIComponent(character.replaceAll("\\x", "%"));
+  } catch {
+    // It takes yet another request.
+  }
+  texts[first] = texts[first].slice(0, start.index) + character + texts[seam].slice(rest.length);
+  texts[seam] = null;
 }
 
 class Call {
