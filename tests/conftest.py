@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -16,6 +17,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Container images set this. Every server that a test starts would compile its libraries anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell's background job ignores Ctrl-C, and so would every command that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
