@@ -7,4 +7,5 @@ bench: install
 # Every benchmark that needs no vLLM. It redraws the chart in docs/.
 bench-all: install
 	$(BIN)/python -m bench --chart docs/performance.png
-	for name in turns ready fleet memory soak long-prompt overload flood chaos routing loops; do $(BIN)/python -m bench $$name || exit; done
+	for name in routes turns ready fleet memory soak long-prompt overload capacity key-share flood chaos routing loops; \
+		do $(BIN)/python -m bench $$name || exit; done
