@@ -3,11 +3,9 @@
 import asyncio
 import dataclasses
 import itertools
-import math
 import os
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from gateway.backends.base import (
@@ -22,6 +20,7 @@ from gateway.backends.base import (
     UnreachableError,
 )
 from gateway.backends.embedded import detach_child_processes, load_in_turn, log_loaded, naming_the_cause
+from gateway.backends.vllm_arguments import engine_arguments, reserved_shares, tunes_embeddings
 from gateway.backends.vllm_common import SUPPORTED, beyond_limits, finish_of, sampling_arguments, text_constraint
 from gateway.backends.vllm_steps import Shortcut, Steps
 from gateway.config.schema import BackendConfig
@@ -32,11 +31,6 @@ from gateway.telemetry.metrics import BackendMetrics
 from gateway.types.generation import Delta, Generation, Logprobs, Sampling
 from gateway.types.image import Image
 from gateway.types.pooling import Batch, ModelInput, Pooled, pack
-
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that `max_lora_rank` may be
-_ADAPTERS_IN_A_BATCH = 8  # each takes GPU memory
-_DEFAULT_GPU_SHARE = 0.92  # vLLM's, or more in newer releases
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
 
 class VllmBackend(Backend):
@@ -63,15 +57,7 @@ class VllmBackend(Backend):
 
     @classmethod
     def gpu_shares(cls, config: BackendConfig) -> dict[object, float]:
-        given = config.engine_args
-        if given.get("kv_cache_memory_bytes") or given.get("distributed_executor_backend") == "ray":
-            return {}  # the model's size decides the share, or Ray the GPUs
-        try:
-            first_gpus = range(math.prod(int(given.get(size, 1)) for size in _PARALLEL_SIZES))
-            share = float(given.get("gpu_memory_utilization") or _DEFAULT_GPU_SHARE)
-            return dict.fromkeys(given.get("device_ids") or config.devices or first_gpus, share)
-        except (TypeError, ValueError):
-            return {}  # vLLM names the wrong value
+        return reserved_shares(config)
 
     async def start(self) -> EngineInfo:
         if self._engine is not None and self._engine.errored:
@@ -112,7 +98,7 @@ class VllmBackend(Backend):
         # A release with this setting would otherwise leave those weights out. With it, it scores no prompt.
         if "enable_lora_embedding_modules" in {field.name for field in dataclasses.fields(AsyncEngineArgs)}:
             adapters = read_adapters(self.context.model, self.context.files)
-            arguments.setdefault("enable_lora_embedding_modules", any(_tunes_embeddings(a.folder) for a in adapters))
+            arguments.setdefault("enable_lora_embedding_modules", any(tunes_embeddings(a.folder) for a in adapters))
         # llguidance is the one grammar engine for which a request can bound whitespace and nothing is ignored.
         grammar = StructuredOutputsConfig(backend="guidance", **arguments.pop("structured_outputs_config", {}))
         stat_logger = self._stats = _StatLogger(self.context.metrics) if self.context.metrics else None
@@ -290,50 +276,6 @@ class _StatLogger:
         # Which of the two has the count depends on the release.
         preemptions = sum(getattr(stats, "num_preempted_reqs", 0) for stats in (scheduler_stats, iteration_stats))
         self._metrics.show_kv_cache(max(self._usage_by_rank.values(), default=0), preemptions)
-
-
-def engine_arguments(context: BackendContext) -> dict[str, Any]:
-    config = context.config
-    source, revision = context.weights
-    arguments: dict[str, Any] = {"model": source, "revision": revision, "disable_log_stats": True}
-    arguments["tokenizer_mode"] = "hf"  # for Mistral's repositories vLLM would take a tokenizer with other pieces
-    if context.files.config and not config.model:  # in Mistral's own format, some models insist on that tokenizer
-        arguments.update(config_format="hf", load_format="hf")
-    if context.model.tokenizer:  # the engine's grammar must read ids as we do
-        arguments["tokenizer"] = str(context.files.tokenizer_folder)
-    if context.files.pooler:
-        arguments["runner"] = "pooling"
-    if context.model.context_length:
-        arguments["max_model_len"] = context.model.context_length
-    if config.quantization:
-        arguments["quantization"] = config.quantization.removesuffix("-nf4")
-    if config.devices:
-        stages = config.engine_args.get("pipeline_parallel_size", 1) * config.engine_args.get("data_parallel_size", 1)
-        arguments.update(device_ids=list(config.devices), tensor_parallel_size=len(config.devices) // stages)
-    if adapters := read_adapters(context.model, context.files):
-        largest = max(adapter.rank for adapter in adapters)
-        arguments.update(
-            enable_lora=True,
-            max_lora_rank=next((rank for rank in _LORA_RANKS if rank >= largest), _LORA_RANKS[-1]),
-            max_loras=config.engine_args.get("max_loras", min(len(adapters), _ADAPTERS_IN_A_BATCH)),
-        )
-        arguments["max_cpu_loras"] = max(len(adapters), arguments["max_loras"])  # so that none is read from disk again
-    arguments |= config.engine_args
-    if devices := arguments.get("device_ids"):
-        # The compile cache's key covers this and not the GPUs, so an engine would load code built for another's GPU.
-        arguments["additional_config"] = arguments.get("additional_config", {}) | {"devices": devices}
-    return arguments
-
-
-def _tunes_embeddings(adapter: Path) -> bool:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(adapter / "adapter_model.safetensors", "numpy") as weights:
-            names = weights.keys()
-    except SafetensorError:
-        return False  # vLLM will refuse this adapter, and serve the others
-    return any(".lora_embedding_" in name or "lm_head.lora_" in name for name in names)
 
 
 def _params(generation: Generation, stream_interval: int) -> Any:

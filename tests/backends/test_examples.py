@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from gateway.backends.base import BackendContext
-from gateway.backends.vllm import engine_arguments
+from gateway.backends.vllm_arguments import engine_arguments
 from gateway.config.schema import BackendConfig
 from gateway.server.config_file import load_config
 from tests.support import needs

@@ -31,7 +31,7 @@ CACHE_KEYS = """
 import sys
 from pathlib import Path
 from gateway.backends.base import BackendContext
-from gateway.backends.vllm import engine_arguments
+from gateway.backends.vllm_arguments import engine_arguments
 from gateway.server.config_file import load_config
 from gateway.model.load import read_model_files
 from vllm.engine.arg_utils import AsyncEngineArgs
