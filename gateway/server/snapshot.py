@@ -33,7 +33,7 @@ class Watcher:
     """By content, since Kubernetes swaps a link and editors replace the file."""
 
     def __init__(self, file: ConfigFile, config: Config) -> None:
-        self._path, self._on_loopback = file.path, config.server.on_loopback
+        self._path, self._may_stay_open = file.path, config.server.on_loopback
         self._document, self._entries = self._parsed = self._parse(file.content) or ({}, [])
         self._seen: tuple[_Content, dict[str, _Content]] = (file.content, _key_files(self._entries))
         self._taken: object = self._seen
@@ -69,8 +69,8 @@ class Watcher:
         self._document, self._entries = self._parsed
         keyring, problems = Keyring.of(self._entries, {p: c for p, c in files.items() if isinstance(c, bytes)})
         problems = [each for each in (content, *files.values()) if isinstance(each, str)] + problems
-        may_stay_open = self._on_loopback and self.newest.grants.keyring.is_open
-        grants = read_grants(self._document, keyring, may_stay_open=may_stay_open)
+        grants = read_grants(self._document, keyring, may_stay_open=self._may_stay_open)
+        self._may_stay_open &= grants.keyring.is_open
         if "keys" not in self._document and not grants.keyring.is_open:
             problems.append(f"{self._path}: {_KEYS_ARE_GONE}")
         self.newest = Snapshot(

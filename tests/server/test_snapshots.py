@@ -32,6 +32,9 @@ def test_a_gateway_that_had_keys_opens_only_by_consent(start_engine, start_gatew
     gateway.write_config(config | {"server": {"allow_anonymous": True}})
     gateway.wait_for_event("reloaded", count=2)
     assert status(gateway, "any") == 200 and not gateway.events("restart_needed")
+    gateway.write_config(config)  # the consent is taken back
+    gateway.wait_for_event("reload_refused", count=2)
+    assert status(gateway, "any") == 401
 
 
 def test_a_refused_file_takes_away_and_gives_nothing(start_engine, start_gateway):
