@@ -22,6 +22,7 @@ _SAMPLES = {
     **dict.fromkeys(("url", "image_url"), BLUE),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"), 70),
     **dict.fromkeys(("grammar", "guided_grammar"), 'root ::= "a"'),
+    **dict.fromkeys(("max_reasoning_tokens", "thinking_token_budget"), 4),  # fewer leave no reasoning to show
     "data": BLUE.partition(",")[2],
     "file_data": "data:text/plain;base64,RmlnLg==",
     "tool_name": "look",

@@ -135,18 +135,24 @@ ROUTES = {
     ),
     "rerank": Route("/v1/rerank", "retrieval", (*_COHERE, RerankRequest), RERANK),
 }
-# A field, and what else in a request already gives the client what that field asks for.
+# A field or `field=value`, and what else in a request already gives the client what that field asks for.
 MOOT = {
     "fail_on_notice": "",  # whenever there is no notice. test_explaining.py gives it some
     "tool_choice.disable_parallel_tool_use": r"'type': '(tool|none)'",
     r"tools\b.*|parallel_tool_calls": r"tool_choice.*'(none|allowed_tools)'",
+    # The scripted reply then has no call to forbid, or every tool is allowed. test_tool_choice.py forbids some.
+    "tool_choice=.*'auto'.*'plum'.*": r"schema|json|regex|choice|grammar|'stop|\('tools',\)",
+    r"tools\.(description|input_schema.*|strict)": r"'defer_loading'\), True",  # the model has not loaded the tool
+    "exact_turns": r"\('(messages|input)',\)",  # no earlier reply is left. test_extension.py shows that none is kept
     # Two names for one thing, with the same value:
+    "messages.content.(is_error|status)": r"'is_error'\), True|'status'\), 'failed'",
     "max_(completion_)?tokens|messages.reasoning(_content)?": "max_(completion_)?tokens|'reasoning(_content)?'",
     "output_config.effort": "'thinking'",
     "max_reasoning_tokens|thinking_token_budget": "max_reasoning_tokens|thinking_token_budget",
     # The model then writes no stop string, no second call, or no reasoning:
     "(parameters.)?stop(_sequences)?|.*parallel_tool.*": "schema|json|regex|choice|grammar|'stop|parallel_tool",
     "thinking.*|.*effort|(max|include)_reasoning.*": "'(none|minimal|assistant|add_generation_prompt)'",
+    "include=.*encrypted_content.*": r"'include_reasoning',\), False",  # it is not encrypted, so it would show all
     r".*[._]id": "'(content|role)'",  # the template shows a call's id only beside one text
     r"top_n|max_tokens_per_doc|(parameters\.)?truncate.*": r"\('(documents|inputs?)',",  # the input is short
     # A reply that must be a call has no answer to constrain.
@@ -247,8 +253,9 @@ def overlap(one, other):
     return all(a == b for a, b in zip(one.path, other.path, strict=False))
 
 
-def is_moot(case, others):
-    return any(re.fullmatch(name, case.name) and re.search(beside, str(others)) for name, beside in MOOT.items())
+def is_moot(case, others, value=None):
+    fields = [field for field, beside in MOOT.items() if re.search(beside, str(others))]
+    return any(re.fullmatch(field, f"{case.name}={value}" if "=" in field else case.name) for field in fields)
 
 
 def is_kind(case, value):
@@ -342,7 +349,7 @@ def test_no_field_silences_another(search):
         for other in list(others):
             if silences(route, fewer := [each for each in others if each is not other], case, edit):
                 others = fewer
-        if not is_moot(case, [case.setup, *((other.setup, own) for other, own in others)]):
+        if not is_moot(case, [case.setup, *((other.setup, own) for other, own in others)], edit[1]):
             beside = {other.name: str(own[1])[:40] for other, own in others}
             found.add(f"{name}: {case.name} = {str(edit[1])[:40]} beside {beside}")
     print(f"seed {seed}, {rounds} rounds")
