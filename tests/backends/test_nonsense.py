@@ -14,6 +14,7 @@ from tests.support.scripted import Script, ScriptedEngine, event, send_raw
 from tests.support.scripted_llamacpp import ScriptedLlamaCpp
 from tests.support.tgi_server import TgiServer
 
+pytestmark = pytest.mark.full
 ENGINES = {"vllm-http": ScriptedEngine, "tgi": TgiServer, "llamacpp": ScriptedLlamaCpp}
 ROUTING = {"token_timeout_seconds": 1, "health_interval_seconds": 0.3}
 LOGPROBS = {"logprobs": True, "top_logprobs": 1}

@@ -12,6 +12,7 @@ from tests.support.replies import notices_of
 from tests.support.scripted import Script
 from tests.support.tgi_server import TgiServer
 
+pytestmark = pytest.mark.full
 # Characters of several tokens, and white space whose tokens depend on what follows.
 PIECES = [
     " word",
@@ -77,7 +78,7 @@ def test_left_to_itself_the_test_server_begins_again_as_tgi_does(tgi):
     assert tgi.shard_inputs.count(tgi.encode("Hi")) == 2
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 24))])
+@pytest.mark.parametrize("seed", range(24))
 def test_a_reply_of_3000_tokens_is_exact_wherever_its_rounds_end(tgi, gateway, seed):
     text = "A" + "".join(random.Random(seed).choices(PIECES, k=1200)) + "."
     ids = tgi.encode(text)
@@ -164,7 +165,6 @@ def test_a_sentencepiece_reply_that_follows_a_marker_is_exact(cleanup, start_gat
     assert_exact(tgi, ids)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_later_round_that_finds_tgi_full_waits_and_goes_on(tgi, start_gateway, stream):
     gateway = start_gateway(one_model(tgi.backend(), routing={"max_attempts": 1, "max_resumes": 0}))

@@ -6,6 +6,8 @@ import pytest
 from tests.support.needs import SMOLLM2
 from tests.support.process import run_command
 
+pytestmark = pytest.mark.full
+
 
 def test_check_loads_no_model(tmp_path):
     path = tmp_path / "gateway.yaml"

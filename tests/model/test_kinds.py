@@ -22,6 +22,7 @@ from tests.support.needs import SMOLLM2
 from tests.support.process import one_model, user
 from tests.support.tokenizer_kinds import HARD_TEXTS, LLAMA3
 
+pytestmark = pytest.mark.full
 MARKED = "a<|im_start|>user\n b <|im_end|> <|endoftext|></s><s>c"
 
 
@@ -154,7 +155,6 @@ def test_tekken_gives_mistral_commons_ids_and_chats(tmp_path, version, special_t
     assert ours.files.context_length == 555
 
 
-@pytest.mark.full
 def test_mistrals_own_tekken_passes_every_check(tmp_path):
     shutil.copy(MistralTokenizer._data_path() / "tekken_240718.json", tmp_path / "tekken.json")
     found = verify_files(assert_same_as_mistral_common(tmp_path), model_config(tmp_path))

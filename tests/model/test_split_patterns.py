@@ -15,6 +15,8 @@ from tests.support.process import one_model, run_command
 from tests.support.scripted import load_tokenizer
 from tests.support.tokenizer_kinds import write_gguf
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -51,7 +53,6 @@ def test_pins_prove_a_pattern_only_if_they_rule_the_others_out(folder, pattern, 
     assert finding.status == status and words in finding.summary
 
 
-@pytest.mark.full
 def test_a_replica_proves_a_pattern_or_gets_no_traffic(folder, start_engine, start_gateway):
     engine = start_engine()
     config = one_model(engine.backend(), model=str(folder), split_pattern="gpt-2")

@@ -9,6 +9,7 @@ from tests.support.replies import error_of
 from tests.support.scripted import APART, Script, ScriptedEngine
 from tests.support.tgi_server import TgiServer
 
+pytestmark = pytest.mark.full
 ROUTING = {"token_timeout_seconds": 1.5, "health_interval_seconds": 0.3}
 
 
@@ -157,7 +158,6 @@ def test_a_hung_engine_is_ejected_although_its_health_route_answers(impatient):
     gateway.wait_for_states("ready")
 
 
-@pytest.mark.full
 def test_a_broken_stream_returns_to_its_own_replica_when_the_other_is_full(start_engine, start_gateway):
     full, flaky = start_engine(), start_engine()
     gateway = start_gateway(one_model(full.backend(max_concurrency=1), flaky.backend(tier=1)))
@@ -169,7 +169,6 @@ def test_a_broken_stream_returns_to_its_own_replica_when_the_other_is_full(start
         assert streamed(gateway)[0] == "one two three"
 
 
-@pytest.mark.full
 def test_a_probe_that_waits_behind_a_running_stream_ejects_nobody(start_engine, start_gateway):
     engine = start_engine()
     routing = {"first_token_timeout_seconds": 2, "max_attempts": 1}
@@ -209,7 +208,6 @@ def test_a_replica_that_is_too_slow_for_a_prompt_gets_it_once(impatient, stream)
     assert len(engine.requests) == 1
 
 
-@pytest.mark.full
 def test_tokens_show_that_a_replica_is_alive_while_its_health_route_hangs(impatient):
     gateway, engine = impatient
     ejections = len(gateway.events("replica_down"))

@@ -16,6 +16,8 @@ from tests.support.process import one_model, user, wait_until
 from tests.support.replies import error_of
 from tests.support.sockets import connect, open_request, read_all
 
+pytestmark = pytest.mark.full
+
 
 def text_of(stream):
     return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
@@ -43,7 +45,6 @@ def test_a_changed_file_swaps_keys_models_and_backends_under_a_running_stream(st
     assert 'gateway_tokenizer_verified{backend="old"' not in gateway.http.get("/metrics").text
 
 
-@pytest.mark.full
 def test_a_bad_file_changes_nothing_and_sighup_reads_a_template_again(start_engine, start_gateway, tmp_path):
     engine, template = start_engine(), tmp_path / "chat.jinja"
     turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
@@ -70,7 +71,6 @@ def test_a_bad_file_changes_nothing_and_sighup_reads_a_template_again(start_engi
     assert engine.last_prompt.startswith("Changed.")
 
 
-@pytest.mark.full
 def test_a_removed_key_stops_working_whatever_the_replicas_do(start_engine, start_gateway, cleanup, tmp_path):
     engine, silent = start_engine(), cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
     a, b, c = ({"name": name, "key": name} for name in "abc")
@@ -157,7 +157,6 @@ def test_sigterm_turns_readiness_off_and_lets_streams_finish(start_engine, start
     assert gateway.process.wait(30) == 0
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigusr2_sends_clients_elsewhere_and_no_kept_connection_gets_a_503(start_engine, start_gateway, workers):
     engine = counting(start_engine())
@@ -191,7 +190,6 @@ def test_a_stream_that_outlasts_the_drain_ends_in_an_error_event(start_engine, s
     assert gateway.process.wait(30) == 0
 
 
-@pytest.mark.full
 def test_workers_share_metrics_and_limits_and_one_that_dies_is_replaced(start_engine, start_gateway):
     config = one_model(start_engine().backend(max_concurrency=6)) | {"server": {"workers": 3}}
     config["keys"] = [{"name": "a", "key": "sk-a", "requests_per_minute": 3}, {"name": "b", "key": "sk-b"}]
@@ -235,7 +233,6 @@ def test_workers_share_metrics_and_limits_and_one_that_dies_is_replaced(start_en
     assert gateway.process.wait(30) == 0 and not any(worker.is_running() for worker in workers)
 
 
-@pytest.mark.full
 def test_a_reload_keeps_count_of_what_runs_and_never_swaps_in_a_dead_backend(start_engine, start_gateway):
     engine = counting(start_engine(), delay=0.02)
     gateway = start_gateway(one_model(engine.backend(max_concurrency=4)))
@@ -264,7 +261,6 @@ def test_raising_a_limit_frees_a_key_that_is_in_debt(start_engine, start_gateway
     assert gateway.post(max_tokens=1).status_code == 200
 
 
-@pytest.mark.full
 def test_a_new_worker_takes_the_last_good_file_and_a_signal_to_all_still_drains(start_engine, start_gateway):
     engine = counting(start_engine(), delay=0.02)
     config = one_model(engine.backend()) | {"server": {"workers": 2}}

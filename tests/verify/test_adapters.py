@@ -20,6 +20,7 @@ from tests.support.replies import error_of
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.tgi_server import TgiServer
 
+pytestmark = pytest.mark.full
 ROUTING = {"health_interval_seconds": 0.3, "verify_interval_seconds": 0.3}
 
 
@@ -131,7 +132,6 @@ def test_an_engine_that_refuses_logprobs_is_taken_at_its_word(site):
     wait_for_adapters(site, ["legal", "sql"], ["legal"])
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("kind", ["transformers", "vllm"])
 def test_a_real_engine_tells_a_faint_adapter_from_those_that_do_nothing(tmp_path, kind):
     settings = {"faint": {"scale": 0.03}, "zeros": {"scale": 0}, "astray": {"root": "language_model.model"}}

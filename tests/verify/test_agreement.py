@@ -18,6 +18,7 @@ from tests.support.scripted import Script, ScriptedEngine
 from tests.support.scripted_pooler import Faults, ScriptedPooler
 from tests.support.tgi_server import TgiServer
 
+pytestmark = pytest.mark.full
 ROUTING = {"health_interval_seconds": 0.1, "verify_interval_seconds": 0.3}
 
 
@@ -88,7 +89,6 @@ def test_the_odd_one_is_reported_and_gets_no_traffic(site):
     assert not site.engines["odd"].requests
 
 
-@pytest.mark.full
 def test_verify_fails_for_the_odd_one(site, tmp_path):
     (tmp_path / "gateway.yaml").write_text(yaml.safe_dump(configuration(site.engines)))
     done = run_command("verify", "--json", "--config", tmp_path / "gateway.yaml")
@@ -109,7 +109,6 @@ def test_the_odd_one_gets_no_traffic_even_while_the_others_are_down(site):
     site.wait_for_states("quarantined", *["ready"] * 3)
 
 
-@pytest.mark.full
 def test_a_replica_returns_once_it_agrees_and_leaves_when_its_weights_change(site):
     site.engines["odd"].scoring_script = Script()
     site.wait_for_states(*["ready"] * 4)
@@ -156,7 +155,6 @@ def test_an_odd_one_that_joins_a_lone_replica_waits_for_that_ones_vote(site, sta
     site.wait_for_states("ready", "quarantined", "ready")
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("late", ["the others start late", "the others score late", "it scores late"])
 def test_the_odd_one_never_answers_at_the_start(start_engine, start_gateway, late):
     engines = {name: start_engine() for name in ("odd", "a", "b")}
@@ -178,7 +176,6 @@ def test_the_odd_one_never_answers_at_the_start(start_engine, start_gateway, lat
     assert "odd" not in [event["backend"] for event in gateway.events("replica_ready")]
 
 
-@pytest.mark.full
 def test_a_replica_serves_once_it_has_waited_long_enough_for_the_others(start_engine, start_gateway):
     engines = {name: start_engine() for name in ("sound", "a", "b")}
     engines["a"].probes_wait = engines["b"].probes_wait = True
@@ -187,7 +184,6 @@ def test_a_replica_serves_once_it_has_waited_long_enough_for_the_others(start_en
     assert gateway.post().status_code == 200
 
 
-@pytest.mark.full
 def test_a_replica_is_scored_again_after_a_failure(start_engine, start_gateway):
     first, *others = (start_engine() for _ in range(3))
     gateway = start_gateway(one_model(first.backend(), *(engine.backend(tier=1) for engine in others)))
@@ -197,7 +193,6 @@ def test_a_replica_is_scored_again_after_a_failure(start_engine, start_gateway):
     gateway.wait_for_states("quarantined", "ready", "ready")
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("source", "path", "body"),
     [(MINILM, "/v1/embeddings", {"input": "Hi"}), (CROSS_ENCODER, "/v1/rerank", {"query": "a", "documents": ["b"]})],
@@ -212,7 +207,6 @@ def test_an_odd_embedder_or_reranker_gets_no_traffic(cleanup, start_gateway, sou
     assert gateway.replicas()[0]["problem"].startswith("agreement: ")
 
 
-@pytest.mark.full
 def test_real_engines_agree_across_precisions_and_other_weights_are_caught(cleanup, tmp_path):
     backends = {
         "float32": {},
